@@ -1,0 +1,106 @@
+"""Explains a fault in backward."""
+
+import cmath
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .._event import number
+from .._judge.graph import Graph
+from .._judge.value import Value, first_index
+from .._ops.names import key_of_node
+from .._ops.table import is_elementwise
+from .wording import Explanation, because, best_effort, element, explain_inner, more_range, range_of
+
+if TYPE_CHECKING:
+    from .._judge.nodes import NodeRun
+
+_SELECTIONS = ("where", "masked_fill", "index", "index_put", "masked_select", "select", "slice")
+_SELECTIONS += ("gather", "clamp", "minimum", "maximum", "nansum", "nan_to_num")
+
+
+@best_effort
+def explain_node(
+    run: "NodeRun", category: str, output: Value, mask: Tensor, graph: Graph
+) -> Explanation | None:
+    if found := _repeated_spectrum(run):
+        return found
+    incoming, inner = run.inputs[0], run.inner
+    key = key_of_node(run.node.name())
+    if is_elementwise(key) and incoming and category != "over" and not output.stand_in:
+        if found := _steep_derivative(run, key, incoming, output, mask, graph):
+            return found
+    return inner and explain_inner(inner, "in its backward")
+
+
+def _steep_derivative(
+    run: "NodeRun", key: str, incoming: Value, output: Value, mask: Tensor, graph: Graph
+) -> Explanation | None:
+    slopes = run.again([torch.ones_like(incoming.raw)], nullcontext())
+    if incoming.raw.shape == mask.shape:
+        index = first_index(mask)
+    elif slopes and not all(slope.isfinite().all() for slope in slopes):  # it was broadcast
+        index = first_index(torch.stack([~slope.isfinite() for slope in slopes]).any(0))
+    else:
+        return None
+    shape, gradient = incoming.raw.shape, incoming.data[index].item()
+    saved = {n: element(t, shape, index) for n, t in (run.saved or {}).items()}
+    point = ", ".join(f"{'input' if n == 'self' else n} is {number(v)}" for n, v in saved.items())
+    values = {"values": ", ".join(filter(None, [f"grad is {number(gradient)}", point]))}
+    there = [element(slope, shape, index) for slope in slopes or ()]
+    if not cmath.isfinite(gradient):
+        why = "an infinite gradient met a derivative of zero"
+        return values | because(why, "torchseterr.nansafe()") if 0 in there else None
+    if there and all(map(cmath.isfinite, there)):
+        return None
+    if run.inner and run.inner.underflowed_in:
+        return values | (explain_inner(run.inner, "in its backward") or {})
+    state = "undefined" if any(map(cmath.isnan, there)) else "infinite"
+    derivative = f"the derivative of {key} is {state if there else 'not finite'}"
+    derivative += f" where {point}" if point else " there"
+    if gradient != 0:
+        advice = f"keep the operand of {key} off that point, with clamp or an epsilon"
+        return values | because(derivative, advice)
+    maker = _selection_above(run.node, graph)
+    return values | because(
+        f"{derivative}, and it met a gradient of zero{maker}: 0 * inf is NaN",
+        f"replace the unwanted operands before {key}, as in where(keep, x, 1), and not only its "
+        "results; or use torchseterr.nansafe()",
+    )
+
+
+def _selection_above(node: Node, graph: Graph) -> str:
+    """The nearest call that sends this node a zero gradient for what it did not select."""
+    while len(consumers := set(graph.consumers(node))) == 1:
+        (node,) = consumers
+        key = key_of_node(node.name())
+        if key in _SELECTIONS and (note := graph.note(node)):
+            return f" from the {note.op.key} at {note.site.line.location}"
+        if not is_elementwise(key):
+            break
+    return ""
+
+
+def _repeated_spectrum(run: "NodeRun") -> Explanation | None:
+    saved = run.saved or {}
+    for name, words in (("eigenvalues", "eigenvalues"), ("S", "singular values")):
+        if name in saved:
+            spectrum = saved[name]
+            equal = (spectrum[..., :, None] == spectrum[..., None, :]).triu(1)
+            if equal.any():
+                value = number(spectrum[first_index(equal)[:-1]].item())
+                return because(
+                    f"two {words} are both {value}, and the vectors' gradient divides by their gap",
+                    f"use only the {words}, or add a little noise to the matrix",
+                )
+    return None
+
+
+@best_effort
+def explain_sum(total: Value, mask: Tensor, terms: list[Value]) -> Explanation:
+    parts = " + ".join(number(term.data[first_index(mask)].item()) for term in terms)
+    why = f"finite gradients were added up{f' ({parts})' if parts else ''}"
+    return because(f"{why}; {range_of(total.dtype)}", more_range(total.dtype))

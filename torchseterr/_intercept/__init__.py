@@ -1,0 +1,1 @@
+"""Sees every call, autograd node, optimizer update and compiled graph, and hands them on."""

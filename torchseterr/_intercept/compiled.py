@@ -1,0 +1,2 @@
+from .patches import Patch
+COMPILER = Patch(lambda: [])

@@ -1,0 +1,197 @@
+"""A call under `deferred=True`: it is screened on the device, and judged at the next drain."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._actions import report
+from .._judge import holds
+from .._judge.backlog import Backlog, backlog, value_of
+from .._judge.call import Call
+from .._judge.casts import UNINITIALISED
+from .._judge.fault import Fault
+from .._judge.integers import is_wrapped, unwrapped
+from .._judge.marks import note_seen_writes
+from .._judge.notes import Note
+from .._judge.prepare import prepare, with_source_tensor, with_values
+from .._judge.verdict import judge
+from .._ops import poles, rows
+from .._ops.arguments import Args, Kwargs, leaves, map_leaves, operands_of, places, split_foreach, tensors_in, written_by, results_of
+from .._ops.limits import INTEGERS, narrows
+from .._ops.table import Kind, Op, Place
+from .._policy.settings import Policy
+from .._screen.contents import contents
+from .._screen.deferred import Slot
+from .._screen.saving import save_operands
+from .._site.site import here
+from .._torch_private import storage_key, unobserved, version
+
+if TYPE_CHECKING:
+    from .backward import Pass
+
+_UNWATCHED = (Kind.VIEW, Kind.TEST, Kind.UNINITIALISED)
+
+
+class _Operand:
+    def __init__(self, slot: Slot | None, name: str, place: Place) -> None:
+        self.slot, self.name, self.place = slot, name, place
+
+
+class Waiting:
+    """Made before the call, which may overwrite its operands, and finished after it."""
+
+    def __init__(
+        self,
+        op: Op,
+        args: Args,
+        kwargs: Kwargs,
+        written: list[Tensor],
+        policy: Policy,
+        backward: "Pass | None",
+    ) -> None:
+        self.op, self.args, self.kwargs, self.written = op, args, kwargs, written
+        self.policy, self.backward = policy, backward
+        self.backlog: Backlog = backward.backlog if backward and backward.backlog else backlog()
+        self.recorded = torch.is_grad_enabled()
+        self.parts: list[tuple[Args, Kwargs, dict[str, Slot]]] = []
+        if op.kind in _UNWATCHED:
+            return
+        with unobserved():
+            integers = op.kind is Kind.ARITHMETIC and any(t.dtype in INTEGERS for t in written)
+            self.saved = save_operands(op, args, kwargs, written, whole=True) if integers else {}
+            for part_args, part_kwargs, _ in self._split(None):
+                converted = with_source_tensor(op, part_args, part_kwargs)
+                self.parts.append((*with_values(op, *converted, self._operand), self._pole(part_args, part_kwargs)))
+        if op.kind in (Kind.READ, Kind.BACKWARD):  # both drain, and this use must come first
+            self._enqueue(self.parts.pop(), [], None)
+
+    def finish(self, returned: Any, results: list[Tensor], note: Note | None) -> list[Fault]:
+        with unobserved():
+            note_seen_writes(self.written)
+            for part, (args, kwargs, outputs) in zip(self.parts, self._split(returned), strict=False):
+                written = written_by(self.op, args, kwargs)
+                given = {_key(tensor) for tensor in operands_of(args, kwargs)}
+                tensors = [
+                    tensor
+                    for tensor in results_of(outputs, written)
+                    if any(tensor is each for each in written) or _key(tensor) not in given
+                ]
+                if wrapped := self._wraparound(args, kwargs, tensors, written):
+                    part[2]["over"] = wrapped
+                self._enqueue(part, [self.backlog.screen(t, written=True) for t in tensors], note)
+        return self.backlog.drain() if self.backlog.is_full else []
+
+    def _split(self, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
+        if self.op.foreach:
+            return list(split_foreach(self.args, self.kwargs, returned))
+        return [(self.args, self.kwargs, returned)]
+
+    def _operand(self, leaf: Any, name: str, place: Place) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        ranged = self.op.kind is Kind.CAST and leaf.dtype in INTEGERS
+        values = contents(leaf) if self.op.kind is Kind.CAST else None
+        unwritten = values is not None and values.untyped_storage() in UNINITIALISED and not version(values)
+        drawn = self.op.key in rows.DRAWS and any(leaf is each for each in self.written)
+        return _Operand(None if unwritten or drawn else self.backlog.screen(leaf, ranged=ranged), name, place)
+
+    def _pole(self, args: Args, kwargs: Kwargs) -> dict[str, Slot]:
+        if not poles.has_poles(self.op.key):
+            return {}
+        inputs = [leaf for _, value in places(args, kwargs) for leaf in leaves(value)]
+        inputs = [contents(x) if isinstance(x, Tensor) else x for x in inputs]
+        if any(x is None for x in inputs[:1 if self.op.key != "div" else 2]):
+            return {}
+        inputs = inputs[::-1] if self.op.is_reflected else inputs
+        return {"divide": self.backlog.buffer.flag(poles.at_pole(self.op.key, inputs))}
+
+    def _wraparound(
+        self, args: Args, kwargs: Kwargs, results: list[Tensor], written: list[Tensor]
+    ) -> Slot | None:
+        op = self.op
+        if op.kind is not Kind.ARITHMETIC or not results or results[0].dtype not in INTEGERS:
+            return None
+        if not op.can_wrap([tensor.dtype for tensor in operands_of(args, kwargs)], kwargs):
+            return None
+        call = prepare(op, args, kwargs, results, written, self.saved, self.policy, here())
+        exact = unwrapped(call, call.results[0]) if call.results else None
+        return None if exact is None else self.backlog.buffer.flag(is_wrapped(call.results[0], exact))
+
+    def _enqueue(
+        self, part: tuple[Args, Kwargs, dict[str, Slot]], results: list[Slot | None], note: Note | None
+    ) -> None:
+        args, kwargs, flags = part
+        found = (leaf for _, value in places(args, kwargs) for leaf in leaves(value))
+        operands = [leaf.slot for leaf in found if isinstance(leaf, _Operand)]
+        casts = self.op.kind is Kind.CAST and any(
+            source and target and narrows(source.dtype, target.dtype) and _unfit_is_finite(target)
+            for source in operands
+            for target in results
+        )
+        verdict = _verdict(self.op, part, results, note, self.policy, self.backward, self.recorded)
+        self.backlog.add([*operands, *results, flags.get("over")], verdict, always=casts)
+
+
+def _unfit_is_finite(target: Slot) -> bool:
+    return target.dtype in INTEGERS or target.dtype.itemsize == 1
+
+
+def _verdict(
+    op: Op,
+    part: tuple[Args, Kwargs, dict[str, Slot]],
+    results: list[Slot | None],
+    note: Note | None,
+    policy: Policy,
+    backward: "Pass | None",
+    recorded: bool,
+) -> Callable[[], list[Fault]]:
+    """Holds no tensor, so waiting keeps none alive."""
+    args, kwargs, flags = part
+    site = note.site if note else here()
+
+    def stand_in(leaf: Any) -> Any:
+        return value_of(leaf.slot, leaf.name, leaf.place) if isinstance(leaf, _Operand) else leaf
+
+    def verdict() -> list[Fault]:
+        def call() -> Call:
+            outputs = (value_of(slot, "result", place) for place, slot in enumerate(results))
+            return Call(
+                op,
+                [map_leaves(stand_in, arg) for arg in args],
+                {key: map_leaves(stand_in, arg) for key, arg in kwargs.items()},
+                [value for value in outputs if value],
+                policy,
+                site,
+                in_backward=backward is not None,
+                follows_gradient=backward is not None and backward.flow.is_tainted,
+                recorded=recorded,
+                flags={name: bool(slot.bounds[1]) for name, slot in flags.items()},
+            )
+
+        due = holds.release(holds.used_by(op, call().operands, site))
+        if any(fault.action == "raise" for fault in due) or not results:
+            return due
+        outcome = judge(call(), {})
+        if note:
+            note.taints = outcome.taints
+        if backward:
+            backward.flow.born += outcome.held
+        return due + outcome.due
+
+    return verdict
+
+
+def drain_for_read(args: Args, backward: "Pass | None") -> None:
+    """The host is about to wait for this device anyway."""
+    waiting = backward.backlog if backward and backward.backlog else backlog()
+    with unobserved():
+        devices = {tensor.device for tensor in tensors_in(args)}
+    if devices & waiting.buffer.devices:
+        report(waiting.drain(), backward and backward.collector)
+
+
+def _key(tensor: Tensor) -> int:
+    values = contents(tensor)
+    return id(tensor) if values is None else storage_key(values)

@@ -1,0 +1,29 @@
+"""Leaves a note on the autograd nodes that a call has just made."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, is_grad_enabled
+
+from .._judge.notes import NOTE, Note
+from .._ops.table import Op
+from .._policy.settings import Policy
+from .._site.site import here
+from .._torch_private import view_base
+
+
+def leave_note(op: Op, results: Sequence[Tensor], first: int, policy: Policy) -> Note | None:
+    if not is_grad_enabled():  # and asking a view for its node could then be an error
+        return None
+    note = None
+    for tensor in results:
+        if (node := tensor.grad_fn) is None:
+            continue
+        present = node.metadata.get(NOTE)
+        if present is None:
+            note = node.metadata[NOTE] = note or Note(op, here(), first, policy.allow)
+        elif present.first == first and present.op is op:
+            note = present
+        # Writing to a view gives its base a new node, which is where backward runs.
+        if note and (base := view_base(tensor)) is not None and base.grad_fn:
+            base.grad_fn.metadata.setdefault(NOTE, note)
+    return note

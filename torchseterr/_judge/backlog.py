@@ -1,0 +1,108 @@
+"""Deferred checking: verdicts wait in order, and are then reached on stand-ins for the tensors."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._screen.contents import contents
+from .._screen.deferred import Buffer, Slot
+from .._torch_private import unobserved
+from . import marks
+from .fault import Fault, Origin
+from .value import Value
+
+#: Bounds the memory, at well under a kilobyte on the device for each.
+CAPACITY = 8192
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.buffer = Buffer()
+        self.verdicts: list[tuple[Sequence[Slot | None], Callable[[], list[Fault]], bool]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.buffer.slots) + len(self.verdicts) >= CAPACITY
+
+    def screen(self, tensor: Tensor | None, *, written: bool = False, ranged: bool = False) -> Slot | None:
+        if tensor is None:
+            return None
+        slot = self.buffer.screen(tensor, written=written, ranged=ranged)
+        if slot and marks.MARKED and not written and (values := contents(tensor)) is not None:
+            slot.origins = slot.origins or marks.origins_in(values)
+        return slot
+
+    def add(
+        self, slots: Sequence[Slot | None], verdict: Callable[[], list[Fault]], always: bool = False
+    ) -> None:
+        """`verdict` runs at the next drain, if a slot turns out to be bad, or `always`."""
+        self.verdicts.append((slots, verdict, always))
+
+    def drain(self) -> list[Fault]:
+        buffer, verdicts = self.buffer, self.verdicts
+        self.buffer, self.verdicts = Buffer(), []
+        due: list[Fault] = []
+        with unobserved():
+            buffer.read()
+            for slots, verdict, always in verdicts:
+                if always or any(slot and _is_of_interest(slot) for slot in slots):
+                    due += verdict()
+                    if any(fault.action == "raise" for fault in due):
+                        return due  # the program would have stopped here
+            _mark_the_real_tensors(buffer)
+        return due
+
+
+def _is_of_interest(slot: Slot) -> bool:
+    if slot.dtype is torch.bool:
+        return bool(slot.bounds[1])
+    held = any(each.value and marks.origins_in(each.value.home) for each in (slot, *slot.parents))
+    return held or not slot.is_finite
+
+
+def value_of(slot: Slot | None, name: str, place: int | str = 0) -> Value | None:
+    """A stand-in. Those of one slot share a storage, and so their marks."""
+    if slot is None:
+        return None
+    if slot.value is None:
+        numbers = slot.stand_in()
+        slot.value = Value(name, numbers, numbers, slot.shape, slot.device, stand_in=True)
+        origins = [*slot.origins, *(o for parent in slot.parents for o in _origins(parent))]
+        slot.value.mark(dict.fromkeys(origins, slot.value.bad))
+    return replace(slot.value, name=name, place=place)
+
+
+def _origins(slot: Slot) -> list[Origin]:
+    if slot.value:
+        return marks.origins_in(slot.value.home)
+    return [*slot.origins, *(origin for parent in slot.parents for origin in _origins(parent))]
+
+
+def _mark_the_real_tensors(buffer: Buffer) -> None:
+    """So that what was found in this stretch is still known in the next."""
+    for storage, views in list(buffer.latest.items()):
+        slots = [slot for slot, _ in views.values()]
+        origins = [origin for slot in slots if not slot.is_finite for origin in _origins(slot)]
+        if origins and storage.nbytes():
+            whole = torch.empty(0, dtype=slots[0].dtype, device=storage.device).set_(storage)
+            if value := Value.of(whole, ""):
+                marks.write(whole, dict.fromkeys(origins, value.bad), lasting=True)
+
+
+_backlog: ContextVar[Backlog | None] = ContextVar("torchseterr backlog", default=None)
+
+
+def backlog() -> Backlog:
+    """That of the running thread or task."""
+    found = _backlog.get()
+    if found is None:
+        _backlog.set(found := Backlog())
+    return found
+
+
+def drain() -> list[Fault]:
+    found = _backlog.get()
+    return found.drain() if found and found.verdicts else []

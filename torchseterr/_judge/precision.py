@@ -1,0 +1,54 @@
+"""`precision`: finite, but further from the wider result than rounding explains."""
+
+import torch
+from torch import Tensor
+
+from .._ops.limits import FLOATS, is_inexact
+from .call import Call, Verdict
+from .value import Value
+
+#: float32 kernels add up in float32, so they are held to float16's epsilon and not their own.
+_FINEST = torch.finfo(torch.float16).eps
+#: One random rounding of the inputs stands for all, so its effect gets a margin.
+_MARGIN = 2.0
+
+
+def judge_precision(call: Call, result: Value, verdict: Verdict) -> None:
+    if result.dtype not in FLOATS or call.op.elementwise or result.raw.numel() == 0:
+        return
+    if _is_random(call) or (wide := call.widened(result)) is None:
+        return
+    comparable = wide.isfinite() & ~result.bad
+    error = (wide - result.data).abs().where(comparable, 0)
+    if call.op.key in ("arange", "linspace", "range"):
+        collide = (result.data.diff() == 0) & (wide.diff() != 0)
+        mask = torch.cat([collide.new_zeros(1), collide])
+        verdict.find("precision", result, mask, "equal to the one before", wide)
+        return
+    info = torch.finfo(result.dtype)
+    tolerance = max(info.eps, _FINEST) * wide.abs().where(comparable, 0).max() + info.tiny
+    if error.max() <= tolerance:
+        return
+    moved = call.widened(result, lambda value, data: _jittered(data, info.eps))
+    if moved is not None:  # cancellation magnifies the rounding of the inputs, through no fault
+        tolerance = tolerance + _MARGIN * (moved - wide).abs().where(comparable, 0).nan_to_num().max()
+    verdict.find("precision", result, error > tolerance, "too far off", wide)
+
+
+def _jittered(data: Tensor, eps: float) -> Tensor:
+    if not is_inexact(data.dtype):
+        return data
+    generator = torch.Generator(data.device).manual_seed(0)
+    signs = torch.randint(2, data.shape, generator=generator, device=data.device) - 0.5
+    return data * (1 + eps * signs.to(data.dtype))
+
+
+def _is_random(call: Call) -> bool:
+    """Whether the call draws numbers, which a rerun would draw anew."""
+    if call.op.key in ("svd", "eig", "eigh", "qr"):  # whose vectors are not unique
+        return True
+    first = call.rerun()
+    return first is None or not all(
+        torch.equal(first[value.place].nan_to_num(), value.raw.nan_to_num())  # type: ignore[index]
+        for value in call.results
+    )

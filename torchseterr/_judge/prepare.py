@@ -1,0 +1,143 @@
+"""Turns a real call's tensors into the `Value`s that the judge works on."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from .._ops import rows
+from .._ops.arguments import Args, Kwargs, cast_source, leaves, map_leaves, operands_of, places
+from .._ops.names import namespace, raw_name
+from .._ops.table import Kind, Op, Place
+from .._policy.settings import Policy
+from .._screen.contents import is_plain
+from .._screen.saving import Saved
+from .._site.site import Site
+from .._torch_private import schemas, storage_key, unwrap_transforms
+from .call import Call
+from .value import Value
+
+
+def prepare(
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    results: list[Tensor],
+    written: list[Tensor],
+    saved: dict[int, Saved],
+    policy: Policy,
+    site: Site,
+    recorded: bool = False,
+) -> Call:
+    tensors = operands_of(args, kwargs)
+    made: dict[Value, Tensor] = {}
+
+    def operand(leaf: Any, name: str, place: Place) -> Any:
+        if not isinstance(leaf, Tensor) or (value := Value.of(leaf, name, place)) is None:
+            return leaf
+        if id(leaf) in saved:
+            old = saved[id(leaf)].values
+            value.stand_in = old is None
+            value.raw = value.raw.new_ones(()).expand_as(value.raw) if old is None else old
+        elif op.key in rows.DRAWS and any(leaf is tensor for tensor in written):
+            value.stand_in, value.raw = True, value.raw.new_ones(()).expand_as(value.raw)
+            value.home = value.raw
+        made[value] = leaf
+        return value
+
+    new_args, new_kwargs = with_values(op, *with_source_tensor(op, args, kwargs), operand)
+    # A result that is only a view of an operand was not computed, and marks never go on operands.
+    given = {storage_key(value.home) for value in made}
+    outputs = []
+    for position, tensor in enumerate(results):
+        is_written = any(tensor is each for each in written)
+        name = next((v.name for v, t in made.items() if t is tensor and position), "result")
+        value = Value.of(tensor, name, position)
+        if value and (is_written or storage_key(value.home) not in given):
+            outputs.append(value)
+            made[value] = tensor
+
+    plain = all(map(is_plain, tensors + results))
+    same_size = op.elementwise or (op.kind is Kind.CAST and not op.writes)
+    aligned = same_size and bool(outputs) and (plain or _align(made, outputs[0]))
+    others = [x for _, v in places(new_args, new_kwargs) for x in leaves(v)]
+    repeatable = (
+        op.repeatable
+        and (plain or aligned)
+        and not any(isinstance(x, Tensor) or (callable(x) and x is not Ellipsis) for x in others)
+        and not any(value.stand_in for value in made)
+    )
+    call = Call(op, new_args, new_kwargs, outputs, policy, site, aligned, repeatable)
+    if recorded:
+        call.recorded, call.makers = True, {value: made[value].grad_fn for value in call.operands}
+    call.updates_parameter = any(tensor.is_leaf and tensor.requires_grad for tensor in written)
+    return call
+
+
+def with_values(
+    op: Op, args: Args, kwargs: Kwargs, operand: Callable[[Any, str, Place], Any]
+) -> tuple[Args, Kwargs]:
+    """The arguments but `out=`, with each leaf passed through `operand(leaf, name, place)`."""
+
+    def convert(place: Place, argument: Any) -> Any:
+        name = place if isinstance(place, str) else _parameter_name(op, place)
+        return map_leaves(lambda leaf: operand(leaf, name, place), argument)
+
+    return (
+        [convert(position, argument) for position, argument in enumerate(args)],
+        {key: convert(key, argument) for key, argument in kwargs.items() if key != "out"},
+    )
+
+
+def with_source_tensor(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Makes a tensor, with nothing rounded, of the Python data that a cast was given."""
+    if op.kind is not Kind.CAST or op.foreach:
+        return args, kwargs
+    place, source = cast_source(op, args, kwargs)
+    if isinstance(source, Tensor) or any(isinstance(leaf, Tensor) for leaf in leaves(source)):
+        return args, kwargs
+    try:
+        tensor = torch.from_numpy(numpy.array(source))
+    except (TypeError, ValueError, RuntimeError):  # not numbers that numpy and torch share
+        return args, kwargs
+    if isinstance(place, str):
+        return args, {**kwargs, place: tensor}
+    return [*args[:place], tensor, *args[place + 1 :]], kwargs
+
+
+def _align(made: dict[Value, Tensor], result: Value) -> bool:
+    """Lines up the contents of batched, sparse and wrapped tensors, if that can be done."""
+    levels = unwrap_transforms(made[result])[1]
+    if levels:
+        for value, tensor in made.items():
+            own = unwrap_transforms(tensor)[1]
+            batch = dict(zip(own, value.raw.shape, strict=False))
+            padding = [1] * (result.raw.dim() - len(levels) - tensor.dim())
+            shape = [batch.get(level, 1) for level in levels] + padding
+            value.raw = value.raw.reshape((*shape, *value.raw.shape[len(own) :]))
+    if sum(tensor.layout not in (torch.strided, torch.jagged) for tensor in made.values()) > 2:
+        return False  # two sparse operands need not have the same pattern
+    try:
+        return torch.broadcast_shapes(*(value.raw.shape for value in made)) == result.raw.shape
+    except RuntimeError:
+        return False
+
+
+def _parameter_name(op: Op, position: int) -> str:
+    names = _parameter_names(op.func) if op.repeatable or namespace(op.func) else []
+    name = names[position] if position < len(names) else ("self", f"arg {position}")[position > 0]
+    return "input" if name == "self" else name
+
+
+@cache
+def _parameter_names(func: Any) -> list[str]:
+    if inspect.isfunction(func) and not raw_name(func).startswith("pow"):
+        parameters = inspect.signature(func).parameters.values()
+        return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    operator = func if namespace(func) else getattr(torch.ops.aten, raw_name(func), None)
+    with_tensors = [s for s in schemas(operator) if "Tensor" in str(s.arguments[:2] and s)]
+    return [each.name for each in with_tensors[0].arguments] if with_tensors else []

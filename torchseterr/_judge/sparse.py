@@ -1,0 +1,45 @@
+"""The invariants of a sparse tensor that was just built."""
+
+import torch
+from torch import Tensor
+
+from .._event import Summary
+from .._ops.limits import name_of
+from .._ops.table import Op
+from .._policy.settings import Policy
+from .._screen.contents import contents
+from .._site.site import Site
+from .._torch_private import coo_parts, validate_compressed, validate_coo
+from .birth import originate
+from .fault import Fault, Until
+from .holds import release
+
+
+def judge_sparse(op: Op, tensor: Tensor, policy: Policy, site: Site) -> list[Fault]:
+    complaint = None if contents(tensor) is None else _broken_invariant(tensor)
+    if complaint is None:
+        return []
+    fields = {
+        "op": op.name,
+        "phase": "forward",
+        "result": Summary("result", name_of(tensor.dtype), tuple(tensor.shape), str(tensor.device)),
+        "why": complaint,
+        "advice": "correct the indices or the size: ops on this tensor can touch memory outside it",
+    }
+    return release([originate("sparse", op.key, site, policy, Until.USE, fields.copy)])
+
+
+def _broken_invariant(tensor: Tensor) -> str | None:
+    """torch's own complaint, if it has one."""
+    try:
+        if tensor.layout is torch.sparse_coo:
+            validate_coo(*coo_parts(tensor), tensor.shape, tensor.is_coalesced())
+            return None
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            indices = tensor.crow_indices(), tensor.col_indices()
+        else:
+            indices = tensor.ccol_indices(), tensor.row_indices()
+        validate_compressed(*indices, tensor.values(), tensor.shape, tensor.layout)
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None

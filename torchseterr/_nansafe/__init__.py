@@ -1,0 +1,1 @@
+"""Makes zero times an infinite or undefined value zero in derivatives of elementwise ops."""

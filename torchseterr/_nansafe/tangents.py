@@ -1,0 +1,45 @@
+"""Forward mode: a NaN tangent is worked out again, one operand at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import make_dual, unpack_dual
+
+from .._ops import rows
+from .._ops.arguments import Args, Kwargs
+from .._ops.limits import is_inexact
+from .._ops.table import Op
+from .._screen.immediate import is_finite
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    can_have_one = is_inexact(tensor.dtype) and tensor.layout is torch.strided and not tensor.is_nested
+    return unpack_dual(tensor).tangent if can_have_one else None
+
+
+def repair(op: Op, args: Args, kwargs: Kwargs, result: Any, in_place: bool) -> Any:
+    random = "dropout" in op.key or op.key in rows.DRAWS or op.key == "rrelu"
+    tangent = tangent_of(result) if isinstance(result, Tensor) and not random else None
+    if tangent is None or is_finite(tangent):
+        return result
+    arguments = {**dict(enumerate(args)), **kwargs}
+    duals = {
+        place: unpack_dual(value)
+        for place, value in arguments.items()
+        if isinstance(value, Tensor) and tangent_of(value) is not None
+    }
+    total = torch.zeros_like(tangent)
+    for place, (primal, given) in duals.items():
+        alone = arguments | {other: dual.primal.clone() for other, dual in duals.items()}
+        alone[place] = make_dual(primal.clone(), torch.ones_like(primal))
+        if in_place and 0 not in duals:
+            alone[0] = alone[0].clone()
+        keywords = {key: alone[key] for key in kwargs}
+        slope: Any = tangent_of(op.func(*(alone[i] for i in range(len(args))), **keywords))
+        total = total + torch.where((given == 0) | (slope == 0), 0, slope * given)
+    repaired = torch.where(tangent.isnan(), total.to(tangent.dtype), tangent)
+    if in_place:
+        tangent.copy_(repaired)
+        return result
+    return make_dual(unpack_dual(result).primal, repaired)

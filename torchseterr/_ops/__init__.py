@@ -1,0 +1,1 @@
+"""What is known of each torch function, apart from any one call of it."""

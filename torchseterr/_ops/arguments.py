@@ -1,0 +1,78 @@
+"""The tensors and numbers in a call's arguments and results."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from . import rows
+from .table import Op, Place
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+def _may_hold_tensors(value: object) -> bool:
+    # A long list of numbers is data or a shape, and not worth a walk.
+    return isinstance(value, list | tuple) and (
+        len(value) <= 8 or not isinstance(value[0], int | float | list)
+    )
+
+
+def leaves(value: Any) -> list[Any]:
+    if _may_hold_tensors(value):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple) and _may_hold_tensors(value):
+        return type(value)(map_leaves(change, item) for item in value)
+    return change(value)
+
+
+def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Place, Any]]:
+    """Each argument but `out=`, with its position or keyword."""
+    yield from enumerate(args)
+    yield from (item for item in kwargs.items() if item[0] != "out")
+
+
+def operands_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return [tensor for _, value in places(args, kwargs) for tensor in tensors_in(value)]
+
+
+def written_by(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    where = (0,) if kwargs.get("inplace") is True else op.writes
+    written = tensors_in(kwargs["out"]) if "out" in kwargs else []
+    if where:
+        written += [t for at, value in places(args, kwargs) if at in where for t in tensors_in(value)]
+    return written
+
+
+def results_of(returned: Any, written: list[Tensor]) -> list[Tensor]:
+    results = tensors_in(returned)
+    seen = set(map(id, results))
+    return results + [tensor for tensor in written if id(tensor) not in seen]
+
+
+def cast_source(op: Op, args: Args, kwargs: Kwargs) -> tuple[Place, Any]:
+    position, keyword = rows.CASTS[op.key]
+    if len(args) > position:
+        return position, args[position]
+    return next(((k, kwargs[k]) for k in (keyword, "src") if k in kwargs), (keyword, None))
+
+
+def split_foreach(args: Args, kwargs: Kwargs, returned: Any) -> Iterator[tuple[Args, Kwargs, Any]]:
+    """A foreach call as one call for each tensor."""
+    for index in range(len(args[0] if args else kwargs["self"])):
+
+        def pick(value: Any, index: int = index) -> Any:
+            return [value[index]] if isinstance(value, list | tuple) else value
+
+        yield list(map(pick, args)), {k: pick(v) for k, v in kwargs.items()}, pick(returned)

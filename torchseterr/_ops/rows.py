@@ -1,0 +1,179 @@
+"""The op table's rows, by canonical key, for what torch's schemas and tags do not tell.
+
+An op that no row names is arithmetic, and is checked.
+"""
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: Never look at a value. Attribute reads and names that start with `is_` are inert too.
+INERT = _words("""
+    size dim ndimension numel nelement stride storage_offset element_size data_ptr const_data_ptr
+    len hash dir get_device dim_order dense_dim sparse_dim nnz storage untyped_storage storage_type
+    requires_grad retain_grad register_hook register_post_accumulate_grad_hook record_stream
+    share_memory resize resize_as set setstate reduce_ex reduce_ex_internal result_type can_cast
+    promote_types set_grad_enabled device parse_to has_compatible_shallow_copy_type
+    qscheme q_scale q_zero_point q_per_channel_axis q_per_channel_scales q_per_channel_zero_points
+    record_function_enter record_function_enter_new record_function_exit assert assert_async
+    make_dual make_subclass nested_tensor_size nested_tensor_strides nested_tensor_storage_offsets
+    apply map map2 coalesced sparse_resize sparse_resize_and_clear resize_as_sparse
+""")
+
+#: Make a tensor whose values are finite and owe nothing to any operand's.
+FRESH = _words("""
+    zeros ones eye rand randn randint randperm zeros_like ones_like rand_like randn_like
+    randint_like new_zeros new_ones tril_indices triu_indices zero random efficientzerotensor
+""")
+
+UNINITIALISED = _words("""
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided new
+""")
+
+#: Views, or copies that only reshape, beyond those that their schema calls views.
+VIEWS = _words("""
+    atleast_1d atleast_2d atleast_3d broadcast_tensors as_subclass unsafe_view unsafe_chunk
+    unsafe_split unsafe_split_with_sizes meshgrid iter pos neg_view
+""")
+
+#: Copy or select elements. Their backward may add gradients up, so their site is noted.
+MOVES = _words("""
+    getitem index index_select gather take take_along_dim masked_select embedding clone deepcopy
+    cat stack hstack vstack dstack row_stack column_stack block_diag cartesian_prod combinations
+    repeat repeat_interleave tile expand expand_as broadcast_to as_strided unfold im2col
+    flip fliplr flipud reversed roll rot90 fftshift ifftshift tril triu diag diagflat diag_embed
+    pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle lazy_clone conj_physical
+    slice_scatter select_scatter diagonal_scatter as_strided_scatter masked_scatter index_copy
+    max_unpool1d max_unpool2d max_unpool3d upsample_nearest complex lu_unpack module_load
+    to_dense to_mkldnn to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr
+    to_sparse_bsc sparse_mask pad_sequence pack_padded_sequence pad_packed_sequence
+    nested_tensor nested_tensor_from_mask nested_tensor_from_tensor_list nested_from_padded
+    nested_view_from_jagged chunk_cat unsafe_index unsafe_masked_index frombuffer from_file
+""")
+
+#: Moves that can write a constant: a +inf that they write is a sentinel.
+FILLS = _words("""
+    full full_like new_full fill constant fill_diagonal masked_fill index_fill where scatter
+    pad constant_pad_nd to_padded_tensor nested_to_padded_tensor
+""")
+
+#: Moves that can change the dtype, with the position and the keyword of their source.
+CASTS = (
+    dict.fromkeys(
+        _words("""
+            to type type_as to_copy half bfloat16 float double cfloat cdouble chalf byte char
+            short int long autocast_to_reduced_precision autocast_to_full_precision
+            quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic
+        """),
+        (0, "input"),
+    )
+    | dict.fromkeys(("tensor", "as_tensor"), (0, "data"))
+    | dict.fromkeys(("index_put", "unsafe_index_put"), (2, "values"))
+    | {"asarray": (0, "obj"), "scalar_tensor": (0, "s"), "new_tensor": (1, "data")}
+    | {"copy": (1, "other"), "setitem": (2, "value"), "put": (2, "source")}
+)
+
+#: Test values, or handle bits: they neither make a fault nor use one.
+TESTS = _words("""
+    eq ne lt le gt ge greater greater_equal less less_equal not_equal equal isclose allclose isin
+    isnan isinf isfinite isposinf isneginf isreal signbit contains any all count_nonzero
+    logical_and logical_or logical_xor logical_not and or xor iand ior ixor ror rxor invert
+    lshift rshift ilshift irshift rlshift rrshift bitwise_and bitwise_or bitwise_xor bitwise_not
+    bitwise_left_shift bitwise_right_shift hash_tensor int_repr bool is_nonzero
+    amp_foreach_non_finite_check_and_unscale amp_update_scale
+""")
+
+#: Choose by value. They are silent on NaN, but they are a use of a held fault.
+PICKS = _words("""
+    max min amax amin aminmax argmax argmin sort msort argsort topk kthvalue median mode
+    cummax cummin unique unique_consecutive nonzero nonzero_static argwhere searchsorted bucketize
+    multinomial one_hot histc histogram histogramdd unpack_dual fused_moving_avg_obs_fake_quant
+""")
+
+#: Hand values to Python, by their exact names: `Tensor.float` is a cast, `__float__` is not.
+READS = _words("""
+    item tolist numpy __array__ __dlpack__ __repr__ __str__ __format__ __float__ __int__
+    __index__ __complex__ __bool__ _local_scalar_dense
+""")
+
+SPARSE_CONSTRUCTORS = _words("""
+    sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor
+    sparse_compressed_tensor
+""")
+
+#: Elementwise, though torch does not tag them so.
+ELEMENTWISE = _words("""
+    floor_divide hardswish log_sigmoid softsign tanhshrink polar ndtr normal poisson bernoulli
+    dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout
+    native_dropout fake_quantize_per_tensor_affine
+""")
+
+#: Take an infinity as a bound or a limit, and can replace a bad element by a good one.
+BOUNDED = _words("""
+    clamp minimum maximum fmin fmax hardtanh threshold relu relu6 nan_to_num nextafter
+    max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
+    max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+""")
+
+NAN_AWARE = _words("nansum nanmean nanmedian nanquantile nan_to_num fmin fmax")
+
+#: Draw random numbers into their first argument, whose old values do not matter.
+DRAWS = _words("""
+    normal uniform exponential cauchy log_normal geometric kaiming_uniform kaiming_normal
+""")
+
+#: In place, these leave every bad element as it was, so the operand needs no saving.
+HARMLESS_IN_PLACE = _words("relu abs ceil floor round trunc")
+
+#: In place, the range of a finite operand is all that a verdict on these needs.
+JUDGED_BY_RANGE = _words("""
+    add sub mul div addcmul addcdiv lerp addmm baddbmm addbmm index_add scatter_add clamp
+    dropout silu elu leaky_relu hardtanh hardswish hardsigmoid relu6 sigmoid tanh
+""")
+
+#: Products, by the positions and keywords of the factors.
+PRODUCTS = (
+    dict.fromkeys(
+        _words("""
+            matmul mm bmm mv dot vdot inner vecdot outer kron tensordot linear scaled_mm sparse_mm
+            conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
+        """),
+        (0, 1, "input", "other", "weight", "mat2"),
+    )
+    | dict.fromkeys(
+        ("addmm", "baddbmm", "addbmm", "addmv", "addr"), (1, 2, "mat1", "mat2", "batch1", "batch2")
+    )
+    | dict.fromkeys(
+        ("bilinear", "scaled_dot_product_attention", "multi_head_attention_forward"),
+        (0, 1, 2, "query", "key", "value"),
+    )
+    | dict.fromkeys(("einsum", "multi_dot", "chain_matmul"), tuple(range(16)))
+)
+
+#: Their results grow no faster than the sum of their operands.
+ADDITIVE = _words("add sub sum mean cumsum log_softmax logsumexp logaddexp")
+
+#: Losses whose names do not end in `_loss`.
+LOSSES = _words("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")
+
+#: Keep running statistics, in arguments that their schemas do not mark as written.
+RUNNING_STATISTICS = _words("batch_norm native_batch_norm instance_norm")
+
+#: Integer results of these can outgrow any polynomial in the operands.
+EXPONENTIAL = _words("""
+    pow square prod cumprod matrix_power vander scatter_reduce index_reduce scatter lcm ldexp
+    diff arange linspace logspace range
+""")
+
+#: Integer results of these are never further from zero than an operand.
+NEVER_WRAP = _words("""
+    clamp minimum maximum fmin fmax relu relu6 hardtanh threshold remainder fmod gcd sign sgn
+    ceil floor round trunc bincount heaviside nan_to_num matrix_rank nanmedian unravel_index
+""")
+
+#: Autograd nodes that pass on or drop elements of a gradient, and so cannot spoil one.
+QUIET_NODES = _words("""
+    view unsafe_view reshape_alias t transpose permute squeeze unsqueeze select slice split
+    split_with_sizes unbind cat stack clone alias relu threshold neg
+""")

@@ -1,0 +1,1 @@
+"""What the user asked for. Knows nothing of how calls are intercepted."""

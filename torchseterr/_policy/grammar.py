@@ -1,0 +1,44 @@
+"""The text form of a policy, as in `TORCHSETERR=nan=raise,inf=warn,allow=log,deferred`."""
+
+from typing import Any
+
+from .categories import ACTIONS, CATEGORIES
+
+_SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "off", "no"), False)
+
+
+def parse(text: str, source: str) -> dict[str, Any]:
+    """Keywords for `set_default` or `errstate`; none for "off". Errors name `source`."""
+    settings: dict[str, Any] = {}
+    for item in filter(None, map(str.strip, text.split(","))):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        key, word = key.lower(), value.lower()
+        if not equals and key in ACTIONS:
+            settings["all"] = key
+        elif not equals and key in _SWITCH:
+            settings |= {"all": "raise"} if _SWITCH[key] else {}
+        elif key == "deferred" and (not equals or word in _SWITCH):
+            settings["deferred"] = _SWITCH.get(word, True)
+        elif key == "allow" and value:
+            settings.setdefault("allow", []).append(value)
+        elif (key == "all" or key in CATEGORIES) and word in ACTIONS:
+            settings[key] = word
+        else:
+            raise ValueError(f"{source}: {_complaint(item, key, value)}")
+    if settings and not settings.keys() - {"allow", "deferred"}:
+        raise ValueError(f"{source}: {text.strip()!r} checks nothing; add an action, such as raise")
+    if "call" in settings.values():
+        raise ValueError(f"{source}: 'call' needs a handler, which only a program can give")
+    return settings
+
+
+def _complaint(item: str, key: str, value: str) -> str:
+    actions = f"the actions are {', '.join(ACTIONS)}"
+    if key == "all" or key in CATEGORIES:
+        wrong = f"{value!r} is not an action" if value else f"{item!r} needs an action"
+        return f"{wrong}; {actions}"
+    return (
+        f"cannot read {item!r}. Separate with commas any of: ACTION, CATEGORY=ACTION, allow=ENTRY, "
+        f"deferred; {actions}; the categories are all, {', '.join(CATEGORIES)}"
+    )

@@ -1,0 +1,106 @@
+"""Which policy is in force: a chain of scopes per thread or task, rooted in the default."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from weakref import WeakSet
+
+from .settings import Change, Policy
+
+
+class Scope:
+    """One link of a chain. Never edited: asyncio tasks share the links that they inherit."""
+
+    def __init__(self, owner: object, change: Change, outer: "Scope | None", stamp: int = 0) -> None:
+        self.owner, self.change, self.outer, self.stamp = owner, change, outer, stamp
+        around = outer.policy if outer else Policy()
+        self.policy: Policy = change.apply(around, enclosed=owner is not None and around.checking)
+        if outer and self.policy.intercepting:
+            _thread.scopes.add(self)
+
+    def chain(self) -> list["Scope"]:
+        """The scopes from this one outwards, the default left out."""
+        return [self, *self.outer.chain()] if self.outer else []
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: WeakSet[Scope] = WeakSet()  # those that some task here may still be in
+        self.visitors = 0
+
+
+_thread = _Thread()
+DEFAULT = Scope(None, Change(), None)
+SCOPE: ContextVar[Scope] = ContextVar("torchseterr", default=DEFAULT)
+
+
+def current() -> Policy:
+    return SCOPE.get().policy
+
+
+def enter(owner: object, change: Change, stamp: int = 0) -> None:
+    SCOPE.set(Scope(owner, change, SCOPE.get(), stamp))
+
+
+def leave(owner: object) -> int | None:
+    """Ends the innermost scope of `owner`, and returns the stamp that it was entered with.
+
+    A suspended generator can end its scope out of turn, or in a context that never had it.
+    """
+    chain = SCOPE.get().chain()
+    for depth, scope in enumerate(chain):
+        if scope.owner is owner:
+            _relink(chain[:depth], scope.outer or DEFAULT)
+            return scope.stamp
+    return None
+
+
+def amend(change: Change) -> None:
+    """Changes the innermost scope, so that its end undoes the change."""
+    scope = SCOPE.get()
+    if scope is DEFAULT:
+        enter(None, change)
+    else:
+        SCOPE.set(Scope(scope.owner, scope.change.then(change), scope.outer, scope.stamp))
+
+
+def amend_default(change: Change) -> None:
+    DEFAULT.policy = change.apply(DEFAULT.policy, enclosed=False)
+    _relink(SCOPE.get().chain(), DEFAULT)
+
+
+def adopt(policy: Policy) -> None:
+    """Puts in force a policy that another thread or process made."""
+    names = ("handler", "allow", "deferred", "nansafe", "keep_calls", "enclosed")
+    change = Change(policy.actions, {name: getattr(policy, name) for name in names})
+    SCOPE.set(Scope(None, change, DEFAULT))
+
+
+@contextmanager
+def visiting(scope: Scope) -> Iterator[None]:
+    """This thread is about to run work that may carry another thread's scope in its context."""
+    intercepting = scope.policy.intercepting
+    _thread.visitors += intercepting
+    try:
+        yield
+    finally:
+        _thread.visitors -= intercepting
+
+
+def _relink(scopes: list[Scope], outer: Scope) -> None:
+    for scope in reversed(scopes):
+        outer = Scope(scope.owner, scope.change, outer, scope.stamp)
+    SCOPE.set(outer)
+
+
+def thread_needs_interception() -> bool:
+    """Whether the running code, or any other task of this thread, is under a checking policy."""
+    if current().intercepting or _thread.visitors:
+        return True
+    if set(_thread.scopes).difference(SCOPE.get().chain()):
+        return True
+    asyncio = sys.modules.get("asyncio")
+    in_event_loop = asyncio is not None and asyncio.events._get_running_loop() is not None
+    return in_event_loop and (DEFAULT.policy.intercepting or bool(_thread.scopes))

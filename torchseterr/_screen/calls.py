@@ -1,0 +1,107 @@
+"""Whether a finished call can hold a fault. A wrong yes costs only time."""
+
+import math
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from .._ops import rows
+from .._ops.arguments import Args, Kwargs, cast_source, leaves, operands_of, places, split_foreach
+from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
+from .._ops.table import Kind, Op
+from .._torch_private import unobserved
+from .contents import contents
+from .immediate import extremes, is_finite, magnitude
+
+_HALF_MAX = limits(torch.float16)[1]
+
+
+def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor]) -> bool:
+    if op.kind is Kind.ARITHMETIC:
+        for result in results:
+            if result.dtype in INTEGERS:
+                if _may_wrap(op, args, kwargs, result):
+                    return True
+            elif not is_finite(result) and not _only_masks(op, args, kwargs, result):
+                return True
+        return False
+    if op.kind is Kind.CAST and op.foreach:
+        parts = split_foreach(args, kwargs, results)
+        return any(_may_not_fit(op, a[1][0], result[0]) for a, _, result in parts)
+    if op.kind is Kind.CAST and results:
+        source = cast_source(op, args, kwargs)[1]
+        return _may_not_fit(op, source, results[0]) or (bool(op.writes) and _is_extreme(source))
+    if op.kind is Kind.FILL:
+        return any(_is_extreme(value) for _, value in places(args, kwargs))
+    return op.kind is Kind.SPARSE
+
+
+def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
+    """A product of all magnitudes and sizes bounds any sum or product of the operands."""
+    if not op.can_wrap([tensor.dtype for tensor in operands_of(args, kwargs)], kwargs):
+        return False
+    if not result.dtype.is_signed or op.key in rows.EXPONENTIAL:
+        return True
+    bound = 1.0
+    for _, argument in places(args, kwargs):
+        for value in leaves(argument):
+            if isinstance(value, Tensor):
+                largest = 1 if value.dtype is torch.bool else magnitude(value)
+                bound *= (largest + 1.0) * (1 if op.elementwise else value.numel())
+            elif isinstance(value, int | float | numpy.integer):
+                bound *= abs(float(value)) + 1
+    return not bound <= limits(result.dtype)[1]
+
+
+def _only_masks(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
+    """Whether the result's only non-finite values are -inf, and the call cannot have made one."""
+    scales = op.key in ("mul", "div") and len(args) == 2 and type(args[1]) in (int, float)
+    if not (scales or op.key in rows.ADDITIVE) or op.writes or result.dtype not in FLOATS:
+        return False
+    if kwargs.keys() - {"dim", "keepdim", "dtype", "_stacklevel"} or op.is_reflected:
+        return False
+    with unobserved():
+        values = contents(result)
+        operands = [contents(tensor) for tensor in operands_of(args, kwargs)]
+        if values is None or not values.amax().item() < math.inf:
+            return False
+        total = sum(abs(x) for x in args if type(x) in (int, float) and x != -math.inf)
+        for operand in operands:
+            if operand is None or operand.dtype not in FLOATS:
+                return False
+            finite_part = operand if is_finite(operand) else operand.nan_to_num(neginf=0.0)
+            total += magnitude(finite_part) * (1 if op.elementwise else operand.numel())
+    if scales:
+        if not 0 < args[1] < math.inf:
+            return False
+        total *= args[1] if op.key == "mul" else 1 / args[1]
+    return bool(total < limits(result.dtype)[1] / 2)
+
+
+def _may_not_fit(op: Op, source: Any, result: Tensor) -> bool:
+    target = result.dtype
+    if not isinstance(source, Tensor):
+        if target in FLOATS and not op.writes:
+            return not is_finite(result)
+        if isinstance(source, numpy.ndarray | numpy.generic):
+            return source.dtype.name != str(target).removeprefix("torch.")
+        return target not in FLOATS and (is_inexact(target) or not target.is_signed)
+    if not narrows(source.dtype, target):
+        return False
+    if target in FLOATS and not op.writes:
+        return not is_finite(result)
+    (lowest, highest), (floor, ceiling) = extremes(source), limits(target)
+    return not (floor <= lowest and highest <= ceiling and highest - lowest < math.inf)
+
+
+def _is_extreme(value: Any) -> bool:
+    """Whether `value` is a constant that can be written as +inf, or overflow on the way."""
+    if isinstance(value, Tensor):
+        if not value.dtype.is_floating_point or value.numel() != 1:
+            return False
+        value = extremes(value)[1]
+    return isinstance(value, int | float | numpy.floating) and (
+        value > _HALF_MAX or -1e9 < value < -_HALF_MAX
+    )

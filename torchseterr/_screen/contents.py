@@ -1,0 +1,75 @@
+"""The numbers inside any tensor that torch can return. Call these under `unobserved`."""
+
+import torch
+from torch import Tensor
+
+from .. import _torch_private as private
+from .._ops.limits import FLOATS, INTEGERS
+
+_COMPUTABLE = {torch.complex32: torch.complex64} | dict.fromkeys(
+    (torch.uint16, torch.uint32, torch.uint64), torch.float64
+)
+
+
+def contents(tensor: Tensor) -> Tensor | None:
+    """A plain strided tensor of the values, sharing storage if it can. `None` if there are none."""
+    tensor, _ = private.unwrap_transforms(tensor)
+    if private.has_own_dispatch(tensor):
+        return _subclass_contents(tensor)
+    if tensor.is_meta or private.is_zero_tensor(tensor) or is_being_captured(tensor):
+        return None
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_mkldnn:
+        return tensor.detach().to_dense()
+    if tensor.is_nested:
+        parts = [part.reshape(-1) for part in tensor.detach().unbind()]
+        whole = tensor.is_contiguous() or not parts
+        return tensor.detach().values() if whole else torch.cat(parts)
+    if tensor.layout is torch.sparse_coo:
+        return private.coo_parts(tensor)[1].detach()
+    if tensor.layout is not torch.strided:
+        return tensor.detach().values()
+    known = tensor.dtype in INTEGERS or tensor.dtype is torch.bool or tensor.is_complex()
+    if not (known or tensor.is_floating_point()) or "_x2" in str(tensor.dtype):  # bits, or packed
+        return None
+    if tensor.numel() and not tensor.untyped_storage().nbytes():  # freed
+        return None
+    return tensor.detach()
+
+
+def _subclass_contents(tensor: Tensor) -> Tensor | None:
+    if private.is_in_flight(tensor):
+        return None
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        data, mask = (contents(part) for part in private.masked_parts(tensor))
+        return None if data is None or mask is None else data.masked_fill(~mask, 0)
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    names = flatten()[0] if flatten else [*vars(tensor), *getattr(tensor, "__slots__", ())]
+    inner = (getattr(tensor, name, None) for name in names)
+    wrapped = [t for t in inner if isinstance(t, Tensor) and t.dtype is tensor.dtype]
+    parts = [part for part in map(contents, wrapped) if part is not None]
+    if len(parts) > 1:
+        return torch.cat([part.reshape(-1) for part in parts])
+    return parts[0] if parts else None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is just its contents, so that a call on those is the same call."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or private.has_own_dispatch(tensor))
+        and not private.unwrap_transforms(tensor)[1]
+    )
+
+
+def computable(values: Tensor) -> Tensor:
+    """`values` in a dtype that reductions and comparisons support."""
+    if values.is_floating_point() and values.dtype not in FLOATS:  # float8
+        return values.float()
+    return values.to(_COMPUTABLE.get(values.dtype, values.dtype))
+
+
+def is_being_captured(tensor: Tensor) -> bool:
+    """While a CUDA graph is captured no kernel runs, and a read by the host is an error."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

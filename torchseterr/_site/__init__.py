@@ -1,0 +1,1 @@
+"""Where a call was made: its line, its module, and whose code it is."""

@@ -1,0 +1,222 @@
+"""Every private torch API that we use. If one is missing, checking refuses to start."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+
+def require(path: str, root: object = torch) -> Any:
+    try:
+        return reduce(getattr, path.split("."), root)
+    except AttributeError:
+        name = getattr(root, "__name__", root)
+        raise RuntimeError(
+            f"torchseterr cannot check torch {torch.__version__}, which lacks {name}.{path}"
+        ) from None
+
+
+# Modes
+_mode_count: Callable[[], int] = require("_C._len_torch_function_stack")
+_mode_at = require("_C._get_function_stack_at")
+_push_mode = require("_C._push_on_torch_function_stack")
+_pop_mode = require("_C._pop_torch_function_stack")
+no_torch_function = require("_C.DisableTorchFunction")
+dispatch_mode_count: Callable[[], int] = require("_C._len_torch_dispatch_stack")
+TorchDispatchMode: Any = require("utils._python_dispatch.TorchDispatchMode")
+_dispatch_mode = require("_C._get_dispatch_mode")
+_MODE_KEYS = [require(f"_C._TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
+_no_dispatch_modes = require("utils._python_dispatch._disable_current_modes")
+is_jit_tracing: Callable[[], bool] = require("_C._is_tracing")
+
+# Sites
+gather_traceback = require("_C._profiler.gather_traceback")
+symbolize_tracebacks = require("_C._profiler.symbolize_tracebacks")
+MODULE_CALL = require("nn.Module._call_impl").__code__
+
+# Autograd
+next_sequence_number: Callable[[], int] = require("autograd._get_sequence_nr")
+running_node: Callable[[], Node] = require("_C._current_autograd_node")
+graph_task: Callable[[], int] = require("_C._current_graph_task_id")
+AccumulateGrad: type = require("_C._functions.AccumulateGrad")
+PythonNode: type = require("autograd.function.BackwardCFunction")
+ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+saved_tensor_hooks = require("_C._autograd._top_saved_tensors_default_hooks")
+forward_ad: Any = require("autograd.forward_ad")
+require("autograd.forward_ad._current_level")
+require("_C._autograd.SavedTensor.unpack_hook")
+
+# Tensors
+OpOverload: type = require("_ops.OpOverload")
+OpOverloadPacket: type = require("_ops.OpOverloadPacket")
+HigherOrderOperator: type = require("_ops.HigherOrderOperator")
+storage_key: Callable[[Tensor], int] = require("_C._storage_address")
+foreach_norm = require("_foreach_norm")
+validate_coo = require("_validate_sparse_coo_tensor_args")
+validate_compressed = require("_validate_sparse_compressed_tensor_args")
+tree_leaves = require("utils._pytree.tree_leaves")
+tree_map_only = require("utils._pytree.tree_map_only")
+_functorch = require("_C._functorch")
+_no_functorch = require("_C._DisableFuncTorch")
+in_transform: Callable[[], bool] = require("_C._are_functorch_transforms_active")
+is_transformed: Callable[[Tensor], bool] = require("_C._functorch.is_functorch_wrapped_tensor")
+_is_legacy_batched = require("_C._functorch.is_legacy_batchedtensor")
+_PLAIN_DISPATCH = require("_C._disabled_torch_dispatch_impl")
+
+# Dynamo
+_eval_frame = require("_C._dynamo.eval_frame")
+_SKIP = require("_FrameAction.SKIP", _eval_frame)
+COMPILER_MODULE = "torch._dynamo.output_graph"
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """This thread's stack, bottom first."""
+    return [_mode_at(index) for index in range(_mode_count())]
+
+
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in range(_mode_count()):
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+def is_device_mode(mode: TorchFunctionMode) -> bool:
+    return type(mode).__module__ == "torch.utils._device"
+
+
+def is_building_a_graph() -> bool:
+    """Whether calls are being traced, so that a check of ours would end up in the graph."""
+    return (
+        is_jit_tracing()
+        or torch.compiler.is_exporting()
+        or (dispatch_mode_count() > 0 and any(_dispatch_mode(key) for key in _MODE_KEYS))
+    )
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides our own torch calls from modes, subclasses, transforms and autograd."""
+    with no_torch_function(), _no_functorch(), torch.no_grad(), ExitStack() as stack:
+        if dispatch_mode_count():
+            stack.enter_context(_no_dispatch_modes())
+        yield
+
+
+def keep_from_dynamo(function: Callable[..., Any]) -> None:
+    """Stops Dynamo from compiling `function` and its callees as frames of their own."""
+    strategy = _eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def compiler_entry() -> tuple[type, str]:
+    return require("OutputGraph", sys.modules[COMPILER_MODULE]), "call_user_compiler"
+
+
+def compiled_autograd_is_on() -> bool:
+    return bool(
+        getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", 0)
+    )
+
+
+def is_compiled_node(node: Node) -> bool:
+    return hasattr(function_of(node), "_aot_id")
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def input_shapes(node: Node) -> list[tuple[int, ...]]:
+    """The shapes that gradients have when they reach `node`."""
+    return [tuple(metadata.shape) for metadata in node._input_metadata]
+
+
+def saved_tensors(node: Node) -> dict[str, Tensor] | None:
+    """What a built-in node saved; `None` if unpacking would run hooks, as under checkpointing."""
+    found = {}
+    for attribute in dir(node):
+        if attribute.startswith("_raw_saved_"):
+            raw = getattr(node, attribute)
+            if any(each.unpack_hook for each in (raw if isinstance(raw, tuple) else [raw])):
+                return None
+            value = getattr(node, attribute.removeprefix("_raw"))
+            if isinstance(value, Tensor):
+                found[attribute.removeprefix("_raw_saved_")] = value
+    return found
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def schemas(op: object) -> list[Any]:
+    """The schemas of an operator, or of every overload of a packet."""
+    if isinstance(op, OpOverloadPacket):
+        return list(op._schemas.values())  # type: ignore[attr-defined]
+    return [op._schema] if isinstance(op, OpOverload) else []  # type: ignore[attr-defined]
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values, which the public methods refuse to give before `coalesce`."""
+    return tensor._indices(), tensor._values()
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
+def unwrap_transforms(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The tensor inside functorch's wrappers, with batch dims in front, and their vmap levels."""
+    if _is_legacy_batched(tensor):  # from `is_grads_batched`
+        return torch._remove_batch_dim(tensor, 1, 1, 0), [0]
+    if torch._is_functional_tensor(tensor):
+        torch._sync(tensor)
+        return unwrap_transforms(torch._from_functional_tensor(tensor))
+    if not is_transformed(tensor):
+        return tensor, []
+    inner, levels = unwrap_transforms(_functorch.get_unwrapped(tensor))
+    if not _functorch.is_batchedtensor(tensor):
+        return inner, levels
+    moved = inner.movedim(len(levels) + _functorch.maybe_get_bdim(tensor), len(levels))
+    return moved, [*levels, _functorch.maybe_get_level(tensor)]
+
+
+def collectives_so_far(tensor: Tensor) -> int | None:
+    """For a DTensor, how many collectives have run on its mesh."""
+    mesh = getattr(tensor, "device_mesh", None)
+    if mesh is None:
+        return None
+    return sum(group._get_sequence_number_for_group() for group in mesh.get_all_groups())
+
+
+def is_in_flight(tensor: Tensor) -> bool:
+    """Whether this is the wrapper of a collective's result that has not arrived."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.completed  # type: ignore[attr-defined]
+
+
+def masked_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    return tensor._masked_data, tensor._masked_mask  # type: ignore[attr-defined]
+
+
+def function_of(node: Node) -> type | None:
+    """The `autograd.Function` of a Python node."""
+    return getattr(node, "_forward_cls", None)
