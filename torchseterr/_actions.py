@@ -56,9 +56,13 @@ def report(faults: Iterable[Fault], into: list[Fault] | None = None) -> None:
             handling.active = was_active
 
 
-def act(action: str, event: Event, handler: Any = None) -> None:
+def announce(event: Event) -> None:
     for listener in LISTENERS:
         listener(event)
+
+
+def act(action: str, event: Event, handler: Any = None) -> None:
+    announce(event)
     if action == "raise":
         raise NumericalError(event)
     if action == "warn":
@@ -83,8 +87,12 @@ def _warn(event: Event) -> None:
     registry = _shown.setdefault(site, {})
     for key in [key for key in registry if isinstance(key, tuple)]:
         registry[(str(warning), *key[1:])] = registry.pop(key)
+    warn_at_site(warning, event, registry)
+
+
+def warn_at_site(warning: Warning, event: Event, registry: dict[Any, Any] | None = None) -> None:
     module = _module_name(event.filename)
-    warnings.warn_explicit(warning, NumericalWarning, event.filename, event.lineno, module, registry)
+    warnings.warn_explicit(warning, type(warning), event.filename, event.lineno, module, registry)
 
 
 @cache

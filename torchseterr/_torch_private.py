@@ -220,3 +220,25 @@ def masked_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def function_of(node: Node) -> type | None:
     """The `autograd.Function` of a Python node."""
     return getattr(node, "_forward_cls", None)
+
+
+def scaler_snapshot(scaler: Any) -> Callable[[], None]:
+    """How to put a `GradScaler` back. Its `state_dict` would wait for the device."""
+    names = ("_scale", "_growth_tracker")
+    saved = {name: None if (t := getattr(scaler, name)) is None else t.clone() for name in names}
+
+    def restore() -> None:
+        vars(scaler).update({name: None if t is None else t.clone() for name, t in saved.items()})
+        scaler._per_optimizer_states.clear()
+
+    return restore
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table of buffers, in which one can be put back."""
+    return module._buffers
+
+
+def parameters_of(module: torch.nn.Module) -> Any:
+    """The module's own parameters, several times faster than `parameters(recurse=False)`."""
+    return module._parameters.values()

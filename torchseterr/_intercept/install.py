@@ -3,9 +3,9 @@
 import atexit
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._actions import report
 from .._judge import holds
 from .._judge.backlog import drain
 from .._policy import scopes
+from .._policy.settings import Change
 from .._torch_private import unobserved
 from .compiled import COMPILER
 from .engine import ENGINE
@@ -80,6 +81,16 @@ def synchronise_default() -> None:
         _for_default.enter_context(_EVERYTHING)
     previous.close()
     synchronise()
+
+
+@contextmanager
+def restoring_default() -> Iterator[None]:
+    previous = scopes.DEFAULT.policy
+    try:
+        yield
+    finally:
+        scopes.amend_default(Change.to(previous))
+        synchronise_default()
 
 
 def settle(since: int = -1) -> None:

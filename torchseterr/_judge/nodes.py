@@ -99,7 +99,7 @@ class NodeRun:
 def find_births(
     run: NodeRun, output: Value, new: Tensor, policy: Policy, site: Site, graph: Graph
 ) -> list[tuple[Origin, Tensor]]:
-    if run.note and run.note.replay and not run.late:
+    if run.note and run.note.replay:
         if "replay" not in run.born:
             gradients = [value and value.raw for value in run.inputs]
             run.born["replay"] = run.note.replay(gradients, output, policy)

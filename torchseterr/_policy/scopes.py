@@ -73,9 +73,7 @@ def amend_default(change: Change) -> None:
 
 def adopt(policy: Policy) -> None:
     """Puts in force a policy that another thread or process made."""
-    names = ("handler", "allow", "deferred", "nansafe", "keep_calls", "enclosed")
-    change = Change(policy.actions, {name: getattr(policy, name) for name in names})
-    SCOPE.set(Scope(None, change, DEFAULT))
+    SCOPE.set(Scope(None, Change.to(policy), DEFAULT))
 
 
 @contextmanager

@@ -58,6 +58,12 @@ class Change:
     fields: Mapping[str, Any] = field(default_factory=dict)
     also_allow: tuple[Rule, ...] = ()
 
+    @classmethod
+    def to(cls, policy: Policy) -> "Change":
+        """The change that turns any policy into this one."""
+        names = ("handler", "allow", "deferred", "nansafe", "keep_calls", "enclosed")
+        return cls(policy.actions, {name: getattr(policy, name) for name in names})
+
     def then(self, later: "Change") -> "Change":
         kept = () if "allow" in later.fields else self.also_allow
         return Change(

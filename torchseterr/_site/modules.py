@@ -29,14 +29,14 @@ def running_modules(frame: FrameType | None) -> Chain:
                 outer = running_modules(back and back.f_back)
                 chain = variables[_CACHE] = (ref(variables["self"]), *outer)
                 if not outer:
-                    _remember(variables["self"])
+                    remember(variables["self"])
             return (*found, *chain) if found else chain
         if id(code) not in _never_a_module and (back is None or back.f_code is not MODULE_CALL):
             is_method = code.co_argcount and code.co_varnames[0] == "self"
             owner = local_variable(frame, "self") if is_method else None
             if isinstance(owner, Module):
                 found.append(ref(owner))
-                _remember(owner)
+                remember(owner)
             else:
                 _never_a_module[id(code)] = code
         frame = back
@@ -53,7 +53,7 @@ def local_variable(frame: FrameType, name: str) -> object:
     return value
 
 
-def _remember(module: Module) -> None:
+def remember(module: Module) -> None:
     if type(module).__hash__ is not None:
         _roots.add(module)
 

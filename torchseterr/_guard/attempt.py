@@ -1,0 +1,155 @@
+"""One run of a guarded step, which is cut short before a bad update."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._actions import collecting
+from .._event import Summary
+from .._intercept.engine import AFTER_BACKWARD, ENGINE
+from .._intercept.scaler import ON_SCALE, SCALER
+from .._judge.fault import Fault
+from .._policy.categories import expand
+from .._policy.scopes import current
+from .._policy.settings import Change
+from .._scoping import Scoped
+from .._site.modules import remember
+from .._torch_private import unobserved
+from .screens import Screens
+from .state import Snapshot, State
+
+_UNCHECKED = Scoped(Change(expand({"all": "ignore"}), {"enclosed": False}))
+
+
+class _Stop(BaseException):
+    """Not an `Exception`, so that the step's own handlers let it through."""
+
+
+class Attempt:
+    """`first` is the attempt that this one replays. `checked`: every call is checked."""
+
+    def __init__(
+        self,
+        state: State,
+        snapshot: Snapshot,
+        *,
+        checked: bool,
+        keep_calls: bool,
+        first: "Attempt | None" = None,
+    ) -> None:
+        self.state, self.checked, self.first = state, checked, first
+        self.screens = Screens(state, snapshot)
+        fields = {"deferred": False, "keep_calls": keep_calls}
+        self.checking = Change(expand({"all": "raise"}), fields)
+        self.faults: list[Fault] = []
+        #: What the screens found on this rank.
+        self.bad: list[Summary] = []
+        #: On any rank: a check named a fault; a screen found something; nothing was found again.
+        self.named = self.suspected = self.vanished = False
+        self.updates = self.stops = 0
+        self.returned: Any = None
+        self.finished = False
+        self._update_scope = ExitStack()
+        self._hidden: list[tuple[Any, Any]] | None = None
+
+    def run(self, step: Callable[[], Any]) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(ENGINE)
+            stack.enter_context(SCALER)
+            stack.callback(AFTER_BACKWARD.reset, AFTER_BACKWARD.set(self.screens.after_backward))
+            stack.callback(ON_SCALE.reset, ON_SCALE.set(self.screens.on_scale))
+            for optimizer in self.state.optimizers:
+                stack.enter_context(optimizer.register_step_pre_hook(self._before_step))
+                stack.enter_context(optimizer.register_step_post_hook(self._after_step))
+            if current().checking:
+                stack.enter_context(_UNCHECKED)
+            try:
+                with ExitStack() as checks:
+                    checks.push(self._update_scope)
+                    if self.checked:
+                        self._check_in(checks)
+                    if self.first and "torch._dynamo" in sys.modules:
+                        checks.enter_context(torch.compiler.set_stance("force_eager"))
+                    self.returned = step()
+                    self.finished = True
+                self._decide(self.screens.at_end(self.returned))
+            except _Stop:
+                pass
+            except Exception:
+                if not self.faults:  # or else the bad value has made the step itself fail
+                    raise
+                self.named = True
+
+    def _check_in(self, stack: ExitStack) -> None:
+        """Faults are collected and not raised, so that every rank gets to the next decision."""
+        for model in self.state.models:
+            remember(model)
+        stack.enter_context(collecting(self.faults))
+        stack.enter_context(Scoped(self.checking))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._before_update(optimizer)
+            return None
+        evaluations = 0
+
+        @wraps(closure)
+        def guarded_closure(*args: Any, **kwargs: Any) -> Any:
+            nonlocal evaluations
+            loss = closure(*args, **kwargs)
+            self.updates += evaluations == 1  # the parameters have moved since the first
+            self._before_update(optimizer, again=evaluations > 0)
+            evaluations += 1
+            return loss
+
+        if len(args) > 1:
+            return (args[0], guarded_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": guarded_closure}
+
+    def _before_update(self, optimizer: Optimizer, again: bool = False) -> None:
+        self._decide(self.screens.before_update())
+        if self.first and self.stops < self.first.stops:
+            # The first attempt has made this update. Without gradients, it is not made twice.
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            self._hidden = [(parameter, parameter.grad) for parameter in parameters]
+            optimizer.zero_grad()
+        elif not (self.checked or again or self.screens.update_is_safe(optimizer)):
+            self._check_in(self._update_scope)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._update_scope.close()
+        for parameter, grad in self._hidden or ():
+            parameter.grad = grad
+        self.updates += self._hidden is None
+        self._hidden = None
+
+    def _decide(self, bad: list[Summary]) -> None:
+        """Every rank comes here at the same points, and stops or goes on with the others."""
+        self.stops += 1
+        self.named, suspected = self._on_any_rank(bool(self.faults), bool(bad))
+        if self.first and self.stops == self.first.stops and not (self.named or suspected):
+            self.vanished = True
+        # Under full checking, a bad value with no fault is a mask, a fill, or allowed.
+        self.suspected = suspected and not self.checked
+        if self.named or self.suspected or self.vanished:
+            self.bad = bad
+            raise _Stop
+
+    def _on_any_rank(self, *flags: bool) -> list[bool]:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return list(flags)
+        modules = self.screens.snapshot.modules
+        ddp = next((m for m in modules if isinstance(getattr(m, "_orig_mod", m), torch.nn.parallel.DistributedDataParallel)), None)
+        parameters = self.screens.snapshot.parameters
+        if ddp is None and not any(hasattr(each, "device_mesh") for each in parameters):
+            return list(flags)
+        with unobserved():
+            votes = torch.tensor(flags, dtype=torch.int32, device=parameters[0].device)
+            torch.distributed.all_reduce(votes, group=ddp and ddp.process_group)
+            return [bool(vote) for vote in votes.tolist()]

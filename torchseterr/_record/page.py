@@ -1,0 +1,82 @@
+"""The report as one self-contained page."""
+
+import linecache
+import math
+from dataclasses import dataclass
+
+import jinja2
+
+from .._event import Event
+from .ranges import ModuleRange, Ranges
+from .tally import Tally
+
+_HALF_MAX = 65504.0
+_BAR_WIDTH = 260
+_SHOWN = 24
+
+
+@dataclass
+class _Row:
+    entry: ModuleRange
+    #: Each bucket's number, peak, class and height.
+    cells: list[tuple[int, float, str, float]]
+    bar: float
+    grade: str
+    headroom: float
+
+
+def render(tally: Tally, ranges: Ranges | None) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["figure"] = _figure
+    entries = sorted(ranges.modules.values(), key=lambda each: -each.peak) if ranges else []
+    decades = max([6, *(math.ceil(math.log10(e.peak)) for e in entries if 1 < e.peak < math.inf)])
+
+    def position(value: float) -> float:
+        return round(_BAR_WIDTH * min(1, math.log10(max(value, 1)) / decades), 1)
+
+    rows = [
+        _Row(
+            entry,
+            [(bucket, peak, _grade(peak), round(1 + 17 * position(peak) / _BAR_WIDTH, 1)) for bucket, peak in sorted(entry.peaks.items())],
+            max(1, position(entry.peak)),
+            _grade(entry.peak),
+            entry.limit / entry.peak if entry.peak else math.inf,
+        )
+        for entry in entries
+    ]
+    first = tally.events[0] if tally.events else None
+    by_module: dict[str, int] = {}
+    for site in tally.sites.values():
+        name = site.first.module or "(no submodule)"
+        by_module[name] = by_module.get(name, 0) + site.count
+    return environment.get_template("page.html").render(
+        total=tally.total,
+        first=first,
+        source=_source(first) if first else [],
+        sites=list(tally.sites.values()),
+        by_module=sorted(by_module.items(), key=lambda item: -item[1]),
+        rows=rows,
+        shown=_SHOWN,
+        beyond_half=sum(row.grade == "over" for row in rows),
+        buckets=1 + max((bucket for entry in entries for bucket in entry.peaks), default=0),
+        steps_per_bucket=ranges.steps_per_bucket if ranges else 1,
+        bar_width=_BAR_WIDTH,
+        half_line=position(_HALF_MAX),
+        decades=decades,
+    )
+
+
+def _source(event: Event) -> list[tuple[int, str]]:
+    numbers = range(max(1, event.lineno - 3), event.lineno + 4)
+    lines = ((number, linecache.getline(event.filename, number)) for number in numbers)
+    return [(number, line.rstrip()) for number, line in lines if line]
+
+
+def _grade(peak: float) -> str:
+    return "over" if peak > _HALF_MAX else "near" if peak > _HALF_MAX / 16 else "safe"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
