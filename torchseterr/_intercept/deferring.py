@@ -22,7 +22,7 @@ from .._ops.arguments import Args, Kwargs, leaves, map_leaves, operands_of, plac
 from .._ops.limits import INTEGERS, narrows
 from .._ops.table import Kind, Op, Place
 from .._policy.settings import Policy
-from .._screen.contents import contents
+from .._screen.contents import contents, is_plain
 from .._screen.deferred import Slot
 from .._screen.saving import save_operands
 from .._site.site import here
@@ -61,15 +61,16 @@ class Waiting:
         with unobserved():
             integers = op.kind is Kind.ARITHMETIC and any(t.dtype in INTEGERS for t in written)
             self.saved = save_operands(op, args, kwargs, written, whole=True) if integers else {}
-            for part_args, part_kwargs, _ in self._split(None):
-                converted = with_source_tensor(op, part_args, part_kwargs)
-                self.parts.append((*with_values(op, *converted, self._operand), self._pole(part_args, part_kwargs)))
+            self._screen_operands()
         if op.kind in (Kind.READ, Kind.BACKWARD):  # both drain, and this use must come first
             self._enqueue(self.parts.pop(), [], None)
 
     def finish(self, returned: Any, results: list[Tensor], note: Note | None) -> list[Fault]:
         with unobserved():
             note_seen_writes(self.written)
+            if self.op.kind is Kind.VIEW and results:  # `reshape` and its like may have copied
+                if _key(results[0]) not in map(_key, operands_of(self.args, self.kwargs)):
+                    self._screen_operands()
             for part, (args, kwargs, outputs) in zip(self.parts, self._split(returned), strict=False):
                 written = written_by(self.op, args, kwargs)
                 given = {_key(tensor) for tensor in operands_of(args, kwargs)}
@@ -83,6 +84,11 @@ class Waiting:
                 self._enqueue(part, [self.backlog.screen(t, written=True) for t in tensors], note)
         return self.backlog.drain() if self.backlog.is_full else []
 
+    def _screen_operands(self) -> None:
+        for args, kwargs, _ in self._split(None):
+            converted = with_values(self.op, *with_source_tensor(self.op, args, kwargs), self._operand)
+            self.parts.append((*converted, self._pole(args, kwargs)))
+
     def _split(self, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
         if self.op.foreach:
             return list(split_foreach(self.args, self.kwargs, returned))
@@ -94,8 +100,8 @@ class Waiting:
         ranged = self.op.kind is Kind.CAST and leaf.dtype in INTEGERS
         values = contents(leaf) if self.op.kind is Kind.CAST else None
         unwritten = values is not None and values.untyped_storage() in UNINITIALISED and not version(values)
-        drawn = self.op.key in rows.DRAWS and any(leaf is each for each in self.written)
-        return _Operand(None if unwritten or drawn else self.backlog.screen(leaf, ranged=ranged), name, place)
+        replaced = (self.op.key in rows.DRAWS or self.op.key in ("copy", "fill")) and any(leaf is each for each in self.written)
+        return _Operand(None if unwritten or replaced else self.backlog.screen(leaf, ranged=ranged), name, place)
 
     def _pole(self, args: Args, kwargs: Kwargs) -> dict[str, Slot]:
         if not poles.has_poles(self.op.key):
@@ -150,11 +156,12 @@ def _verdict(
     """Holds no tensor, so waiting keeps none alive."""
     args, kwargs, flags = part
     site = note.site if note else here()
+    modules = site.modules
 
     def stand_in(leaf: Any) -> Any:
         return value_of(leaf.slot, leaf.name, leaf.place) if isinstance(leaf, _Operand) else leaf
 
-    def verdict() -> list[Fault]:
+    def verdict(_kept_alive: object = modules) -> list[Fault]:
         def call() -> Call:
             outputs = (value_of(slot, "result", place) for place, slot in enumerate(results))
             return Call(
@@ -193,5 +200,6 @@ def drain_for_read(args: Args, backward: "Pass | None") -> None:
 
 
 def _key(tensor: Tensor) -> int:
-    values = contents(tensor)
+    """Equal for tensors that share a storage."""
+    values = contents(tensor) if is_plain(tensor) else None
     return id(tensor) if values is None else storage_key(values)

@@ -32,6 +32,8 @@ class Call:
     #: Operands and results line up element by element.
     aligned: bool = False
     repeatable: bool = False
+    #: Results that only view an operand. They were not computed, and get no marks of their own.
+    views: list[Value] = field(default_factory=list)
     in_backward: bool = False
     #: Backward is already following a bad gradient, which this call may have met unmarked.
     follows_gradient: bool = False

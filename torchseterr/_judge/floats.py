@@ -7,7 +7,7 @@ from .._ops import poles, rows
 from .._ops.limits import limits, mask_level
 from .._screen.immediate import magnitude
 from . import marks
-from .call import Call, Verdict
+from .call import Call, Verdict, pick
 from .fault import SENTINEL, UNREPORTED, Origin, strictness
 from .microscope import Microscope
 from .sources import Masks, Source, harmful, reach, sources_of
@@ -51,6 +51,10 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
             if covers_nan(origin, call):
                 new_nan = new_nan & ~where
 
+    if not call.aligned and new_nan.any() and any(source.is_nan for source in reached):
+        # With pivoting, say, a NaN reaches further on the real values than it did on the probe's.
+        without = pick(call.rerun(lambda value: value.raw.masked_fill(value.nan, 1)), result)
+        new_nan = new_nan if without is None else new_nan & without.isnan()
     if (new_inf & result.neginf).any():
         new_inf = new_inf & ~(result.neginf & _from_mask_values(call, result, new_inf))
     if call.communicated:
@@ -73,7 +77,7 @@ def _is_meant(call: Call, source: Source, result: Value, infinite: Tensor) -> bo
     if call.op.key in rows.BOUNDED:
         return True
     constant = all(value.finite or not value.shape for value in call.operands)
-    negated = call.aligned and not (infinite & ~result.neginf).any()
+    negated = call.op.elementwise and not (infinite & ~result.neginf).any()
     return negated and (constant or call.op.key == "neg")
 
 

@@ -58,11 +58,11 @@ def follow(call: Call, result: Value, verdict: Verdict) -> None:
 
 
 def forgive_discarded(call: Call, verdict: Verdict) -> None:
-    surviving = {o.fault for m in verdict.inherited.values() for o, mask in m.items() if mask.any()}
-    if call.op.kind is not Kind.TEST:
-        for origin in awaiting_use(call.operands):
-            if origin.fault and origin.fault not in surviving:
-                origin.fault.forgiven = True
+    passed_on = [*verdict.inherited.values(), *(view.marks for view in call.views)]
+    surviving = {origin.fault for each in passed_on for origin, mask in each.items() if mask.any()}
+    for origin in awaiting_use(call.operands) if passed_on else ():
+        if origin.fault and origin.fault not in surviving:
+            origin.fault.forgiven = True
 
 
 def release(origins: Iterable[Origin]) -> list[Fault]:

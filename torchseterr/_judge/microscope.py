@@ -47,8 +47,10 @@ class _Seen:
 
 
 class Microscope(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, *, masks: bool = True) -> None:
+        """`masks`: the lowest values are masks, and may turn into -inf."""
         super().__init__()
+        self.masks = masks
         self.seen = _Seen()
 
     @classmethod
@@ -88,7 +90,7 @@ class Microscope(TorchDispatchMode):  # type: ignore[misc]
             _note_zeros(op, inputs, tensors, result, seen)
         if is_finite(result):
             return
-        sound, no_nan = _soundness(op, tensors, result)
+        sound, no_nan = _soundness(op, tensors, result, self.masks)
         new_inf, new_nan = result.isinf() & sound, result.isnan() & no_nan
         if new_inf.any():
             exact = new_inf & poles.at_pole(op.key, inputs).to(new_inf.device)
@@ -111,14 +113,14 @@ def _copy(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _soundness(op: Op, tensors: list[Tensor], result: Tensor) -> tuple[Tensor, Tensor]:
+def _soundness(op: Op, tensors: list[Tensor], result: Tensor, masks: bool) -> tuple[Tensor, Tensor]:
     """Where the operands can explain neither an infinity, nor a NaN, by being one."""
     sound = no_nan = torch.ones((), dtype=torch.bool, device=result.device)
     aligned = op.elementwise or (op.kind is Kind.CAST and not op.writes)
     for tensor in tensors:
         if not is_inexact(tensor.dtype):
             continue
-        masked = tensor.real <= mask_level(tensor.dtype, result.dtype)
+        masked = masks and tensor.real <= mask_level(tensor.dtype, result.dtype)
         odd, nan = ~tensor.isfinite() | masked, tensor.isnan()
         sound = sound & ~(odd if aligned else odd.any()).to(result.device)
         no_nan = no_nan & ~(nan if aligned else nan.any()).to(result.device)

@@ -52,7 +52,7 @@ def _rerun_with(call: Call, masks: dict[Value, Tensor], filler: int) -> list[Ten
 def _judge_constant(call: Call, result: Value, verdict: Verdict) -> None:
     if not is_inexact(result.dtype) or result.finite:
         return
-    target = call.operands[0] if call.op.writes and call.operands else None
+    target = next((value for value in call.operands if value.place in call.op.writes), None)
     single = [v for v in call.operands if math.prod(v.shape) == 1 and v is not target and not v.marks]
     constants = [x for x in call.inputs if not isinstance(x, Value | complex)]
     constants += [v.data.max().item() for v in single if v.dtype in FLOATS]

@@ -50,9 +50,8 @@ def prepare(
         return value
 
     new_args, new_kwargs = with_values(op, *with_source_tensor(op, args, kwargs), operand)
-    # A result that is only a view of an operand was not computed, and marks never go on operands.
     given = {storage_key(value.home) for value in made}
-    outputs = []
+    outputs, views = [], []
     for position, tensor in enumerate(results):
         is_written = any(tensor is each for each in written)
         name = next((v.name for v, t in made.items() if t is tensor and position), "result")
@@ -60,6 +59,8 @@ def prepare(
         if value and (is_written or storage_key(value.home) not in given):
             outputs.append(value)
             made[value] = tensor
+        elif value:
+            views.append(value)
 
     plain = all(map(is_plain, tensors + results))
     same_size = op.elementwise or (op.kind is Kind.CAST and not op.writes)
@@ -71,7 +72,7 @@ def prepare(
         and not any(isinstance(x, Tensor) or (callable(x) and x is not Ellipsis) for x in others)
         and not any(value.stand_in for value in made)
     )
-    call = Call(op, new_args, new_kwargs, outputs, policy, site, aligned, repeatable)
+    call = Call(op, new_args, new_kwargs, outputs, policy, site, aligned, repeatable, views)
     if recorded:
         call.recorded, call.makers = True, {value: made[value].grad_fn for value in call.operands}
     call.updates_parameter = any(tensor.is_leaf and tensor.requires_grad for tensor in written)

@@ -98,7 +98,7 @@ def _origins(
     if origins:
         return origins
 
-    microscope = Microscope()
+    microscope = Microscope(masks=False)
     with traceless(parameter.device), microscope:
         update.function(**copy)
     if inner := microscope.birth():

@@ -48,7 +48,7 @@ def _subclass_contents(tensor: Tensor) -> Tensor | None:
     names = flatten()[0] if flatten else [*vars(tensor), *getattr(tensor, "__slots__", ())]
     inner = (getattr(tensor, name, None) for name in names)
     wrapped = [t for t in inner if isinstance(t, Tensor) and t.dtype is tensor.dtype]
-    parts = [part for part in map(contents, wrapped) if part is not None]
+    parts = [part for part in map(contents, wrapped) if part is not None and part.numel()]
     if len(parts) > 1:
         return torch.cat([part.reshape(-1) for part in parts])
     return parts[0] if parts else None

@@ -25,7 +25,6 @@ _TORCH_LIBRARIES = tuple(
     for path in (
         "distributions/",
         "nn/utils/clip_grad.py",
-        "nn/init.py",
         "nn/attention/",
         "optim/lbfgs.py",
         "masked/",

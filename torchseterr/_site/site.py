@@ -24,9 +24,11 @@ class Frame(NamedTuple):
 
     @property
     def owner(self) -> Owner:
-        # Another mode only passes the user's call on to ours.
-        relays = self.function == "__torch_function__"
-        return Owner.PLUMBING if relays else owner_of(self.filename)
+        if self.function == "__torch_function__":  # another mode, passing the user's call on
+            return Owner.PLUMBING
+        if self.function == "_no_grad_trunc_normal_":  # which clamps the infinities that it draws
+            return Owner.TORCH_LIBRARY
+        return owner_of(self.filename)
 
 
 class Site:

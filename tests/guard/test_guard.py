@@ -1,0 +1,235 @@
+import itertools
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from support import first_event
+from torch import nn
+from training import Run, assert_same_state, batch
+
+from torchseterr import NumericalError, NumericalWarning, errstate, guard
+from torchseterr._torch_private import function_modes
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Accumulating(Run):
+    def step(self, batch):
+        self.call(batch | {"level": torch.tensor(1.0)}).backward()
+        self.call(batch).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=False)
+
+
+class Clipping(Run):
+    def step(self, batch):
+        self.optimizer.zero_grad()
+        self.call(batch).backward()
+        nn.utils.clip_grad_value_(self.model.parameters(), 1.0)
+        for parameter in self.model.parameters():
+            parameter.grad.nan_to_num_()
+        self.optimizer.step()
+
+
+class TwoOptimizers(Run):
+    def __init__(self):
+        super().__init__()
+        self.second = torch.optim.SGD(self.model.head.parameters(), momentum=0.9)
+        self.objects.append(self.second)
+
+    def step(self, batch):
+        super().step(batch)
+        self.second.step()
+
+
+class Closure(Run):
+    def __init__(self):
+        super().__init__(torch.optim.LBFGS, max_iter=3)
+
+    def step(self, batch):
+        def closure():
+            self.optimizer.zero_grad()
+            loss = self.call(batch).square()
+            loss.backward()
+            return loss
+
+        return self.optimizer.step(closure)
+
+    def state(self):
+        tensors, *rest = super().state()
+        return [tensors[0], tensors[2]], repr(tensors[1]), *rest
+
+
+class ChangesItsBatch(Run):
+    def step(self, batch):
+        batch["x"].mul_(2)
+        return super().step({"level": batch.pop("level").mul_(2), **batch})
+
+
+class Compiled(Run):
+    def __init__(self):
+        super().__init__()
+        self.call = torch.compile(self.model, backend="aot_eager")
+
+
+class Scaled(Run):
+    def __init__(self, scale=2.0**19, **options):
+        super().__init__(**options)
+        self.scaler = torch.amp.GradScaler("cpu", scale)
+        self.objects.append(self.scaler)
+
+    def step(self, batch):
+        self.optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = self.call(batch)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
+KINDS = [Run, Accumulating, Clipping, TwoOptimizers, Closure, ChangesItsBatch, Compiled]
+
+
+def fault_of(step, *args):
+    with pytest.raises(NumericalError) as caught:
+        step(*args)
+    return caught.value.event
+
+
+def place(event):
+    return event.category, event.op, event.location, event.module, event.phase
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward", "data", "optimizer"])
+def test_it_names_what_full_checking_names(fault, device):
+    expected = first_event(lambda: Run().step(batch(0, fault)))
+    run = Run()
+    event = fault_of(guard(*run.objects)(run.step), batch(0, fault))
+    assert place(event) == place(expected)
+    assert event.phase == fault.replace("data", "forward")
+    assert ("the parameters have changed" in event.note) == (fault == "optimizer")
+
+
+@pytest.mark.parametrize("warm", [0, 2])
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_leaves_all_as_it_stood(kind, fault, warm):
+    run = kind()
+    step = guard(*run.objects)(run.step)
+    for index in range(warm):
+        step(batch(index))
+    before = run.state()
+    event = fault_of(step, batch(9, fault))
+    assert (event.module, event.phase) == ("gate", fault)
+    assert_same_state(run.state(), before)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, Scaled, lambda: Scaled(fused=True)])
+def test_a_run_that_skips_ends_as_one_that_never_saw_the_batch(kind):
+    plain = kind()
+    for index in range(8):
+        plain.step(batch(index))
+    expected, run = plain.state(), kind()
+    step = guard(*run.objects, on_fault="skip")(run.step)
+    for index in range(8):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", NumericalWarning)
+            step(batch(index))
+        with pytest.warns(NumericalWarning, match="nothing was updated"):
+            assert step(batch(index, "data")) is None
+    assert_same_state(run.state(), expected)
+
+
+def test_skips_that_do_not_stop_end_in_an_error():
+    run = Run()
+    step = guard(*run.objects, on_fault="skip")(run.step)
+    with pytest.warns(NumericalWarning) as shown, pytest.raises(NumericalError, match="were all skipped"):
+        for index in range(50):
+            step(batch(index, "forward"))
+    assert len(shown) == 10
+
+
+def test_a_backward_bug_does_not_hide_behind_a_scaler_that_it_was_not_given():
+    run = Scaled(scale=4.0)
+    step = guard(run.model, run.optimizer)(run.step)
+    step(batch(0, "backward")), step(batch(1, "backward"))
+    assert fault_of(step, batch(2, "backward")).module == "gate"
+
+
+def test_a_fault_after_the_first_update_does_not_repeat_it():
+    def two_phases(run, first, second):
+        run.step(first)
+        run.step(second)
+
+    expected = Run()
+    expected.step(batch(0))
+    run = Run()
+    event = fault_of(guard(*run.objects)(two_phases), run, batch(0), batch(1, "forward"))
+    assert event.module == "gate"
+    assert "the parameters have changed" in event.note
+    torch.testing.assert_close(list(run.model.parameters()), list(expected.model.parameters()), rtol=0, atol=0)
+
+
+def test_inference_and_buffers():
+    run = Run()
+    predict = guard(run.model)(torch.inference_mode()(lambda batch: {"score": run.model(batch).item()}))
+    assert isinstance(predict(batch(0))["score"], float)
+    assert fault_of(predict, batch(0, "forward")).module == "gate"
+    norm = nn.BatchNorm1d(1).half()
+    assert fault_of(guard(norm)(norm), torch.tensor([[-2e3], [2e3]]).half()).result.name == "running_var"
+    assert norm.running_var.item() == 1
+
+
+def test_masks_and_allowed_faults_go_through():
+    masked = guard()(lambda x: x.masked_fill(x > 0, -torch.inf))
+    assert masked(torch.tensor([0.0, 1.0])).tolist() == [0, -torch.inf]
+    run = Run()
+    with errstate(allow=["gate"]):
+        assert guard(*run.objects)(run.step)(batch(0, "forward")).isnan()
+    assert run.scheduler.last_epoch == 1
+
+
+def test_a_fault_that_does_not_recur_is_not_passed_over():
+    run, calls = Run(), itertools.count()
+    before = run.state()
+    event = fault_of(guard(*run.objects)(lambda: run.step(batch(0, None if next(calls) else "backward"))))
+    assert "nondeterministic" in event.why
+    assert event.operands[0].name == "body.0.weight.grad"
+    assert_same_state(run.state(), before)
+
+
+def test_every_finds_a_fault_that_ends_up_finite():
+    step = guard(every=3)(lambda x: x.exp().clamp(max=1))
+    step(torch.tensor([99.0])), step(torch.tensor([99.0]))
+    assert fault_of(step, torch.tensor([99.0])).category == "over"
+
+
+def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most():
+    run, modes = Run(torch.optim.SGD), []
+    step = guard(*run.objects)(lambda batch: (modes.extend(function_modes()), run.step(batch)))
+    with errstate(all="raise"):
+        step(batch(0))
+    data = batch(1)
+    with mock.patch.object(torch.Tensor, "tolist", autospec=True, side_effect=torch.Tensor.tolist) as tolist:
+        with torch.profiler.profile() as profile:
+            step(data)
+    with torch.profiler.profile() as unguarded:
+        run.step(data)
+    items = [sum(e.name == "aten::_local_scalar_dense" for e in p.events()) for p in (profile, unguarded)]
+    assert (modes, items[0]) == ([], items[1])
+    assert tolist.call_count <= 2
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: guard(lambda: None), "guard takes modules"),
+        (lambda: guard(on_fault="Skip"), "'raise' or 'skip'"),
+        (lambda: guard(every=0), "every must be a positive integer"),
+        (lambda: guard(bundle=__file__), "must be a folder"),
+    ],
+)
+def test_bad_arguments(make, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        make()

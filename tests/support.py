@@ -1,0 +1,62 @@
+"""What many tests share."""
+
+import linecache
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from torchseterr import NumericalError, errstate
+
+
+@contextmanager
+def events(**settings):
+    """Collects what would be reported, and lets the program go on."""
+    found = []
+    with errstate(**{"all": "call", **settings}, call=lambda kind, event: found.append(event)):
+        yield found
+
+
+def first_event(program, **settings):
+    with pytest.raises(NumericalError) as caught, errstate(**(settings or {"all": "raise"})):
+        program()
+    return caught.value.event
+
+
+def source_of(event):
+    return linecache.getline(event.filename, event.lineno).strip()
+
+
+def is_here(event):
+    """Whether the event points at a line that ends in `# here`."""
+    return source_of(event).endswith("# here")
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_silent_and_unchanged(program, **settings):
+    torch.manual_seed(0)
+    expected, expected_random = program(), torch.get_rng_state()
+    torch.manual_seed(0)
+    with errstate(all="raise", **settings):
+        actual = program()
+    assert_identical(actual, expected)
+    assert torch.equal(torch.get_rng_state(), expected_random)
+
+
+def python(*arguments, cwd=None, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "TORCHSETERR"} | variables
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=240)
+
+
+def write_script(folder, source, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return path
