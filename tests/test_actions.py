@@ -85,6 +85,9 @@ def test_the_traceback_has_none_of_our_frames(program):
 
 
 def test_warnings_obey_filters_and_show_once_for_a_site():
+    with warnings.catch_warnings(), events():  # torch's lazy imports reset Python's memory
+        warnings.simplefilter("ignore")
+        torch.ones(1).std()
     with warnings.catch_warnings(record=True) as shown, errstate(all="warn"):
         warnings.simplefilter("default")
         for size in (1, 2, 3):

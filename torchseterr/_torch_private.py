@@ -87,8 +87,9 @@ def set_function_modes(modes: list[TorchFunctionMode]) -> None:
         _push_mode(mode)
 
 
-def is_device_mode(mode: TorchFunctionMode) -> bool:
-    return type(mode).__module__ == "torch.utils._device"
+def is_default_device_mode(mode: TorchFunctionMode) -> bool:
+    """`set_default_device` keeps its mode at the bottom; `with torch.device` just pushes one."""
+    return type(mode).__module__ == "torch.utils._device" and hasattr(mode, "old_device")
 
 
 def is_building_a_graph() -> bool:

@@ -211,14 +211,15 @@ def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most():
     with errstate(all="raise"):
         step(batch(0))
     data = batch(1)
-    with mock.patch.object(torch.Tensor, "tolist", autospec=True, side_effect=torch.Tensor.tolist) as tolist:
+    tolist = mock.Mock(side_effect=torch.Tensor.tolist)
+    with mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)):
         with torch.profiler.profile() as profile:
             step(data)
     with torch.profiler.profile() as unguarded:
         run.step(data)
     items = [sum(e.name == "aten::_local_scalar_dense" for e in p.events()) for p in (profile, unguarded)]
     assert (modes, items[0]) == ([], items[1])
-    assert tolist.call_count <= 2
+    assert 0 < tolist.call_count <= 2
 
 
 @pytest.mark.parametrize(

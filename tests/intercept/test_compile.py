@@ -79,6 +79,7 @@ def test_a_model_that_was_compiled_before_checking_began():
     compiled(spoiled(1))
     assert first_event(lambda: compiled(spoiled(-1))).module == "layers.1.0"
     assert first_event(lambda: compiled(spoiled(-1)), all="raise", allow=["head"]).module == "layers.1.0"
+    model.head[0].reset_running_stats()
     with errstate(all="raise", allow=[Root]):
         compiled(spoiled(-1))[1] + 1
 

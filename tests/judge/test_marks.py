@@ -23,7 +23,7 @@ def test_a_fault_passes_through_a_whole_training_run_in_silence(deferred):
     with events(deferred=deferred) as found:
         for step in range(3):
             optimizer.zero_grad(set_to_none=step == 1)
-            x = (torch.rand(3, 2) - (step == 0)).sqrt()
+            x = (torch.rand(3, 2) - float(step == 0)).sqrt()
             model(x).square().mean().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

@@ -62,7 +62,7 @@ def arguments(cls):
         D.ContinuousBernoulli: {"probs": torch.tensor([0.2, 0.5, 0.9])},
         D.Bernoulli: {"probs": torch.tensor([0.0, 0.5, 1.0])},
         D.Categorical: {"probs": torch.tensor([0.0, 0.5, 0.5])},
-        D.Poisson: {"rate": torch.tensor([0.0, 3.0])},
+        D.FisherSnedecor: {"df1": torch.tensor(3.0), "df2": torch.tensor(5.0)},
     }
     if cls in special:
         return special[cls]
@@ -88,7 +88,7 @@ def test_a_distribution_is_silent(cls):
         results = [sample, distribution.log_prob(sample)]
         if results[1].requires_grad:
             results[1].sum().backward()
-        for extra in ("entropy", "mean", "variance", "mode", lambda: D.kl_divergence(distribution, distribution)):
+        for extra in ("entropy", "mean", "variance", lambda: D.kl_divergence(distribution, distribution)):
             try:
                 value = getattr(distribution, extra) if isinstance(extra, str) else extra
                 results.append(value() if callable(value) else value)

@@ -142,7 +142,7 @@ def _look_before(op: Op, args: Args, kwargs: Kwargs, policy: Policy, before: Bef
     if marks.MARKED and touches_marks(args, kwargs):
         before.marked = True
         with private.unobserved():
-            marks.drop_stale(before.written)
+            marks.refresh(before.written)
     if op.kind is Kind.ARITHMETIC:
         if before.written:
             whole = before.marked or policy.thorough or policy.keep_calls
@@ -171,12 +171,12 @@ def _check(
     backward: "Pass | None",
 ) -> list[Fault]:
     thorough = policy.thorough and op.kind in (Kind.ARITHMETIC, Kind.CAST)
-    if not (before.marked or thorough or is_suspect(op, args, kwargs, results)):
+    if not (before.marked or thorough or is_suspect(op, args, kwargs, results, before.saved)):
         return []
     due: list[Fault] = []
     recorded, site = torch.is_grad_enabled(), here()
     with private.unobserved():
-        marks.note_seen_writes(before.written)
+        marks.refresh(before.written)
         if op.kind in (Kind.TEST, Kind.READ, Kind.BACKWARD):
             return []
         if op.kind is Kind.SPARSE and results and kwargs.get("check_invariants") is None:

@@ -47,7 +47,7 @@ def call(op: Op, args: Args, kwargs: Kwargs, policy: Policy, backward: "Pass | N
         due = []
         for value in filter(None, (Value.of(tensor, "result") for tensor in outputs)):
             if known:  # this rank has sent a bad value, and has already said so
-                marks.write(value.home, dict.fromkeys(known, ~value.nowhere), lasting=True)
+                marks.write(value.home, dict.fromkeys(known, ~value.nowhere))
             elif sound and (policy.deferred or not arrived):
                 IN_FLIGHT.add(value.home.untyped_storage())
             elif sound and not value.finite and not (waits and value.marks):

@@ -17,7 +17,6 @@ from .._ops.arguments import tensors_in
 from .._ops.names import namespace
 from .._ops.table import Kind, Op
 from .._policy.scopes import current
-from .._screen.immediate import is_finite
 from .._site.graphs import Place, place_of
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
@@ -50,7 +49,7 @@ class _CheckedGraph:
                 report(drain())
                 with private.no_torch_function():
                     outputs = tensors_in(returned)
-                    spoiled = not all(map(is_finite, outputs))
+                    spoiled = call.spoiled(outputs)
                     marked = bool(marks.MARKED) and marks.any_marked(tensors_in(args))
                 # A checkpoint's recomputation has been judged already.
                 if (spoiled or (marked and call.uses_held_fault())) and not checker.backward:

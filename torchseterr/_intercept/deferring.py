@@ -13,7 +13,7 @@ from .._judge.call import Call
 from .._judge.casts import UNINITIALISED
 from .._judge.fault import Fault
 from .._judge.integers import is_wrapped, unwrapped
-from .._judge.marks import note_seen_writes
+from .._judge.marks import refresh
 from .._judge.notes import Note
 from .._judge.prepare import prepare, with_source_tensor, with_values
 from .._judge.verdict import judge
@@ -67,7 +67,7 @@ class Waiting:
 
     def finish(self, returned: Any, results: list[Tensor], note: Note | None) -> list[Fault]:
         with unobserved():
-            note_seen_writes(self.written)
+            refresh(self.written)
             if self.op.kind is Kind.VIEW and results:  # `reshape` and its like may have copied
                 if _key(results[0]) not in map(_key, operands_of(self.args, self.kwargs)):
                     self._screen_operands()

@@ -1,5 +1,6 @@
 """After a hit, runs a compiled graph again, eagerly and node by node, to find the birth."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,12 +19,15 @@ from .._judge.fault import ALLOWED, KNOWN, Fault, Origin, Until, serials, strict
 from .._judge.value import Value
 from .._judge.verdict import autocast_state
 from .._ops.arguments import tensors_in
+from .._ops.limits import FLOATS
 from .._policy import scopes
 from .._policy.settings import Policy
-from .._screen.immediate import is_finite
+from .._screen.immediate import digests, is_finite, is_ordinary, read
 from .._site.graphs import Place
 from .._site.site import PINNED, Site
 from .mode import Checker, checker_in_place
+
+_SMALL = 65_536  # elements; a copy of anything larger at every call would show in the time
 
 
 @dataclass
@@ -68,6 +72,9 @@ class GraphCall:
         self.graph, self.args, self.site, self.policy = graph, args, site, policy
         self.autocast, self.recording = autocast_state(), torch.is_grad_enabled()
         self.random = torch.get_rng_state()
+        with private.unobserved():
+            #: The graph may write to these, as batch norm does to its statistics.
+            self.before = {i: arg.clone() for i, arg in enumerate(args) if _is_small_state(arg)}
         self.forward_judged = False
         #: For each output, its place among the compiled node's gradients, or else its gradient.
         self.slots: dict[int, int] = {}
@@ -76,6 +83,16 @@ class GraphCall:
 
     def gradient_keeper(self, position: int) -> Callable[[Tensor], None]:
         return partial(self.gradients.__setitem__, position)
+
+    def spoiled(self, outputs: list[Tensor]) -> bool:
+        with private.unobserved():
+            state = [self.args[position] for position in self.before]
+            if all(map(math.isfinite, read(digests(outputs + state)))):
+                return False
+            return not all(map(is_finite, outputs)) or bool(self._spoiled_inputs())
+
+    def _spoiled_inputs(self) -> list[int]:
+        return [i for i, old in self.before.items() if (old.isfinite() & ~self.args[i].isfinite()).any()]
 
     def uses_held_fault(self) -> bool:
         with private.unobserved():
@@ -90,6 +107,8 @@ class GraphCall:
     def judge_forward(self, outputs: list[Tensor]) -> None:
         self.forward_judged = True
         with private.unobserved():
+            written = self._spoiled_inputs()
+            outputs = outputs + [self.args[position] for position in written]
             values = [Value.of(output, "result") for output in outputs]
             masks = [value.neginf for value in values if value]
             only_masks = all(not (value.bad & ~value.neginf).any() for value in values if value)
@@ -99,7 +118,8 @@ class GraphCall:
         again: list[Tensor | None] = [None] * len(outputs)
         if self.repeatable:
             with self._as_it_was(self.policy) as inputs:
-                again = list(tensors_in(self.graph.run(self.site, *inputs)))
+                returned = self.graph.run(self.site, *inputs)
+            again = [*tensors_in(returned), *(inputs[position] for position in written)]
         due: list[Fault] = []
         with private.unobserved():
             for value, twin in zip(values, (Value.of(each, "") for each in again), strict=True):
@@ -164,7 +184,7 @@ class GraphCall:
             stack.enter_context(torch.set_grad_enabled(self.recording))
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
-            inputs = list(map(_copy, self.args))
+            inputs = [_copy(arg, self.before.get(i, arg)) for i, arg in enumerate(self.args)]
             stack.enter_context(checker_in_place(Checker()))
             yield inputs
 
@@ -179,11 +199,17 @@ class GraphCall:
         return originate(category, "compile", self.site, policy, Until.DELIVERY, fields.copy)
 
 
-def _copy(argument: Any) -> Any:
+def _is_small_state(argument: Any) -> bool:
+    if type(argument) is not Tensor or argument.requires_grad or argument.dtype not in FLOATS:
+        return False
+    return is_ordinary(argument) and argument.numel() <= _SMALL
+
+
+def _copy(argument: Any, values: Any) -> Any:
     if not isinstance(argument, Tensor):
         return argument
     with private.no_torch_function():
-        copied = argument.detach().clone().requires_grad_(argument.requires_grad)
+        copied = values.detach().clone().requires_grad_(argument.requires_grad)
         copied = copied if argument.is_leaf else copied.clone()  # a leaf cannot be written to
         with private.unobserved():
             if (old := Value.of(argument, "")) and old.marks and (new := Value.of(copied, "")):

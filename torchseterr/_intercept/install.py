@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from .._actions import report
-from .._judge import holds
+from .._judge import holds, marks
 from .._judge.backlog import drain
 from .._policy import scopes
 from .._policy.settings import Change
@@ -57,6 +57,7 @@ def synchronise() -> None:
     if present is None and _thread.lease and _is_lifted(sys._getframe()):
         return
     if not wanted:
+        marks.end_watch()
         place_checker(None)
         _thread.lease = None
         return

@@ -20,7 +20,7 @@ from .._torch_private import (
     dispatch_mode_count,
     forward_ad,
     function_modes,
-    is_device_mode,
+    is_default_device_mode,
     is_jit_tracing,
     keep_from_dynamo,
     next_sequence_number,
@@ -101,7 +101,7 @@ def place_checker(checker: Checker | None) -> None:
     """Makes `checker` ours on this thread's stack: beneath the modes that will pop themselves."""
     modes = [mode for mode in function_modes() if type(mode) is not Checker]
     if checker is not None:
-        modes.insert(sum(map(is_device_mode, modes[:1])), checker)
+        modes.insert(sum(map(is_default_device_mode, modes[:1])), checker)
     set_function_modes(modes)
 
 

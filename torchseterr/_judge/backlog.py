@@ -89,7 +89,7 @@ def _mark_the_real_tensors(buffer: Buffer) -> None:
         if origins and storage.nbytes():
             whole = torch.empty(0, dtype=slots[0].dtype, device=storage.device).set_(storage)
             if value := Value.of(whole, ""):
-                marks.write(whole, dict.fromkeys(origins, value.bad), lasting=True)
+                marks.write(whole, dict.fromkeys(origins, value.bad))
 
 
 _backlog: ContextVar[Backlog | None] = ContextVar("torchseterr backlog", default=None)

@@ -4,7 +4,6 @@ A mark is a boolean shadow of a whole storage, so views share it. It dies with t
 All tensors here are plain contents, and all calls are made under `unobserved`.
 """
 
-import sys
 import weakref
 from collections.abc import Iterable
 
@@ -23,12 +22,19 @@ class _Shadows:
     def __init__(self, tensor: Tensor) -> None:
         key = storage_key(tensor)
         self.storage = weakref.ref(tensor.untyped_storage(), lambda _: MARKED.pop(key, None))
-        self.version = version(tensor)
+        self.version, self.watch = version(tensor), _watch
         self.element_size = tensor.element_size()
         self.by_origin: Marks = {}
 
 
 MARKED: dict[int, _Shadows] = {}
+_watch = object()
+
+
+def end_watch() -> None:
+    """From now on, writes can go unseen. Version counters will tell which marks they outdate."""
+    global _watch
+    _watch = object()
 
 
 def any_marked(tensors: Iterable[Tensor]) -> bool:
@@ -63,14 +69,13 @@ def read(tensor: Tensor) -> Marks:
     return marks
 
 
-def write(tensor: Tensor, marks: Marks, *, lasting: bool = False) -> None:
-    """Replaces the marks on the tensor's elements. `lasting`: whatever its version becomes."""
+def write(tensor: Tensor, marks: Marks) -> None:
+    """Replaces the marks on the tensor's elements."""
     marks = {origin: mask for origin, mask in marks.items() if mask.any()}
     shadows = _shadows(tensor)
     if not tensor.numel() or not (shadows or marks):
         return
     shadows = MARKED[storage_key(tensor)] = shadows or _Shadows(tensor)
-    shadows.version = sys.maxsize if lasting else shadows.version
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())
     with torch.inference_mode(False):  # a shadow is written again after that mode ends
@@ -90,18 +95,11 @@ def add(marks: Marks, origin: Origin, mask: Tensor) -> None:
     marks[origin] = marks[origin] | mask if origin in marks else mask
 
 
-def drop_stale(tensors: Iterable[Tensor]) -> None:
-    """Call before a write that we judge, after which stale marks could no longer be told."""
+def refresh(tensors: Iterable[Tensor]) -> None:
+    """Call before and after a write that we judge, so that it does not pass for an unseen one."""
     for values in map(contents, tensors if MARKED else ()):
         if values is not None:
             _shadows(values)
-
-
-def note_seen_writes(tensors: Iterable[Tensor]) -> None:
-    """The tensors were changed by a call that we judge, so their marks are not stale."""
-    for values in map(contents, tensors if MARKED else ()):
-        if values is not None and (shadows := MARKED.get(storage_key(values))):
-            shadows.version = max(shadows.version, version(values))
 
 
 def _shadows(tensor: Tensor) -> _Shadows | None:
@@ -109,9 +107,10 @@ def _shadows(tensor: Tensor) -> _Shadows | None:
     shadows = MARKED.get(key)
     if shadows is None:
         return None
-    if version(tensor) > shadows.version:  # overwritten while nobody watched
+    if shadows.watch is not _watch and version(tensor) > shadows.version:
         MARKED.pop(key, None)
         return None
+    shadows.version, shadows.watch = max(shadows.version, version(tensor)), _watch
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     if shadows.element_size != tensor.element_size():  # seen as another dtype: view_as_real
         shadows.by_origin = {

@@ -1,5 +1,7 @@
 """`precision`: finite, but further from the wider result than rounding explains."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,8 @@ from .value import Value
 
 #: float32 kernels add up in float32, so they are held to float16's epsilon and not their own.
 _FINEST = torch.finfo(torch.float16).eps
-#: One random rounding of the inputs stands for all, so its effect gets a margin.
-_MARGIN = 2.0
+#: A few random roundings of the inputs stand for all, so their effect gets a margin.
+_DRAWS, _MARGIN = 2, 1.5
 
 
 def judge_precision(call: Call, result: Value, verdict: Verdict) -> None:
@@ -29,16 +31,20 @@ def judge_precision(call: Call, result: Value, verdict: Verdict) -> None:
     tolerance = max(info.eps, _FINEST) * wide.abs().where(comparable, 0).max() + info.tiny
     if error.max() <= tolerance:
         return
-    moved = call.widened(result, lambda value, data: _jittered(data, info.eps))
-    if moved is not None:  # cancellation magnifies the rounding of the inputs, through no fault
-        tolerance = tolerance + _MARGIN * (moved - wide).abs().where(comparable, 0).nan_to_num().max()
+    # Cancellation magnifies the rounding of the inputs, through no fault of the call.
+    eps, effect = max(info.eps, _FINEST / 64), 0.0
+    for seed in range(_DRAWS):
+        moved = call.widened(result, partial(_jittered, eps, seed))
+        if moved is not None:
+            effect = max(effect, (moved - wide).abs().where(comparable, 0).nan_to_num().max().item())
+    tolerance = tolerance + _MARGIN * effect
     verdict.find("precision", result, error > tolerance, "too far off", wide)
 
 
-def _jittered(data: Tensor, eps: float) -> Tensor:
+def _jittered(eps: float, seed: int, value: Value, data: Tensor) -> Tensor:
     if not is_inexact(data.dtype):
         return data
-    generator = torch.Generator(data.device).manual_seed(0)
+    generator = torch.Generator(data.device).manual_seed(seed)
     signs = torch.randint(2, data.shape, generator=generator, device=data.device) - 0.5
     return data * (1 + eps * signs.to(data.dtype))
 

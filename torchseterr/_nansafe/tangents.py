@@ -14,8 +14,12 @@ from .._screen.immediate import is_finite
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
-    can_have_one = is_inexact(tensor.dtype) and tensor.layout is torch.strided and not tensor.is_nested
-    return unpack_dual(tensor).tangent if can_have_one else None
+    if not is_inexact(tensor.dtype) or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    try:
+        return unpack_dual(tensor).tangent
+    except RuntimeError:  # a kernel written in Python, which runs below autograd
+        return None
 
 
 def repair(op: Op, args: Args, kwargs: Kwargs, result: Any, in_place: bool) -> Any:

@@ -49,7 +49,7 @@ MOVES = _words("""
     to_dense to_mkldnn to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr
     to_sparse_bsc sparse_mask pad_sequence pack_padded_sequence pad_packed_sequence
     nested_tensor nested_tensor_from_mask nested_tensor_from_tensor_list nested_from_padded
-    nested_view_from_jagged chunk_cat unsafe_index unsafe_masked_index frombuffer from_file
+    nested_view_from_jagged chunk_cat all_gather_copy_in unsafe_index unsafe_masked_index frombuffer from_file
 """)
 
 #: Moves that can write a constant: a +inf that they write is a sentinel.
@@ -159,6 +159,9 @@ LOSSES = _words("cross_entropy binary_cross_entropy binary_cross_entropy_with_lo
 
 #: Keep running statistics, in arguments that their schemas do not mark as written.
 RUNNING_STATISTICS = _words("batch_norm native_batch_norm instance_norm")
+
+#: Arguments that other ops write, though their schemas do not say so.
+UNDECLARED_WRITES = {"all_gather_copy_in": (1,)}
 
 #: Integer results of these can outgrow any polynomial in the operands.
 EXPONENTIAL = _words("""

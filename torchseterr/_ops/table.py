@@ -158,6 +158,7 @@ def _describe(func: Any) -> Op:
     kind = _kind(raw, key)
     in_place = raw in _AUGMENTED or (raw.endswith("_") and not raw.endswith("__"))
     writes = _written(func if library else getattr(torch.ops.aten, raw, None))
+    writes += rows.UNDECLARED_WRITES.get(key, ())
     if in_place and kind is not Kind.VIEW:
         writes = tuple(dict.fromkeys((0, "input", "tensor", *writes)))
     return Op(

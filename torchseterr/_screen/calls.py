@@ -14,15 +14,16 @@ from .._ops.table import Kind, Op
 from .._torch_private import unobserved
 from .contents import contents
 from .immediate import extremes, is_finite, magnitude
+from .saving import Saved
 
 _HALF_MAX = limits(torch.float16)[1]
 
 
-def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor]) -> bool:
+def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], saved: dict[int, Saved]) -> bool:
     if op.kind is Kind.ARITHMETIC:
         for result in results:
             if result.dtype in INTEGERS:
-                if _may_wrap(op, args, kwargs, result):
+                if _may_wrap(op, args, kwargs, result, saved):
                     return True
             elif not is_finite(result) and not _only_masks(op, args, kwargs, result):
                 return True
@@ -38,7 +39,7 @@ def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor]) -> boo
     return op.kind is Kind.SPARSE
 
 
-def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
+def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor, saved: dict[int, Saved]) -> bool:
     """A product of all magnitudes and sizes bounds any sum or product of the operands."""
     if not op.can_wrap([tensor.dtype for tensor in operands_of(args, kwargs)], kwargs):
         return False
@@ -48,7 +49,8 @@ def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
     for _, argument in places(args, kwargs):
         for value in leaves(argument):
             if isinstance(value, Tensor):
-                largest = 1 if value.dtype is torch.bool else magnitude(value)
+                old = saved[id(value)].values if id(value) in saved else value
+                largest = 1 if old is None or old.dtype is torch.bool else magnitude(old)
                 bound *= (largest + 1.0) * (1 if op.elementwise else value.numel())
             elif isinstance(value, int | float | numpy.integer):
                 bound *= abs(float(value)) + 1
