@@ -49,3 +49,11 @@ def debug_underflow_overflow(model):
     with removing_new_hooks(model):
         DebugUnderflowOverflow(model)
         yield
+
+
+@contextmanager
+def sherlorch_trace():
+    import sherlorch
+
+    with sherlorch.trace():
+        yield

@@ -18,8 +18,8 @@ class Workload:
     optimizer: torch.optim.Optimizer | None = None
 
 
-def training(model, loss, autocast=None, optimizer_class=torch.optim.AdamW):
-    optimizer = optimizer_class(model.parameters(), lr=1e-4)
+def training(model, loss, autocast=None):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     device = next(model.parameters()).device.type
 
     def step():
@@ -38,10 +38,10 @@ def classifier(model, x, classes, autocast=None):
     return training(model, lambda: F.cross_entropy(model(x), y), autocast)
 
 
-def mlp(width=128, depth=2, batch=32):
+def mlp(width=128, depth=2, batch=32, autocast=None):
     sizes = [64] + [width] * depth
     layers = [m for a, b in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(a, b), nn.ReLU())]
-    return classifier(nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(batch, 64), 10)
+    return classifier(nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(batch, 64), 10, autocast)
 
 
 def gpt(layers=4, width=256, vocabulary=4096, tokens=(4, 128), device="cpu", autocast=None, compiled=False):
@@ -135,8 +135,8 @@ def masked_attention():
 
 
 def integers(size=200_000, dtype=torch.int64):
-    x = torch.randint(100, (size,), dtype=dtype)
-    return Workload(nn.Identity(), lambda: ((x * 2 + 1).cumsum(0) // 3 - x).sum())
+    x = torch.randint(1, 100, (size,), dtype=dtype)
+    return Workload(nn.Identity(), lambda: ((x * 2 + 1 - x).cumsum(0) // 3).sum())
 
 
 def complex_filter():

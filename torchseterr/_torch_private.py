@@ -1,8 +1,7 @@
 """Every private torch API that we use. If one is missing, checking refuses to start."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -41,6 +40,7 @@ symbolize_tracebacks = require("_C._profiler.symbolize_tracebacks")
 MODULE_CALL = require("nn.Module._call_impl").__code__
 
 # Autograd
+_set_grad_enabled = require("_C._set_grad_enabled")
 next_sequence_number: Callable[[], int] = require("autograd._get_sequence_nr")
 running_node: Callable[[], Node] = require("_C._current_autograd_node")
 graph_task: Callable[[], int] = require("_C._current_graph_task_id")
@@ -77,7 +77,8 @@ COMPILER_MODULE = "torch._dynamo.output_graph"
 
 def function_modes() -> list[TorchFunctionMode]:
     """This thread's stack, bottom first."""
-    return [_mode_at(index) for index in range(_mode_count())]
+    count = _mode_count()
+    return [_mode_at(0)] if count == 1 else list(map(_mode_at, range(count)))
 
 
 def set_function_modes(modes: list[TorchFunctionMode]) -> None:
@@ -101,13 +102,27 @@ def is_building_a_graph() -> bool:
     )
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Hides our own torch calls from modes, subclasses, transforms and autograd."""
-    with no_torch_function(), _no_functorch(), torch.no_grad(), ExitStack() as stack:
+
+    __slots__ = ("guards", "recording")
+
+    def __enter__(self) -> None:
+        guards = self.guards = [no_torch_function()]
+        guards[0].__enter__()
+        self.recording = torch.is_grad_enabled()
+        if in_transform():
+            guards.append(_no_functorch())
+            guards[-1].__enter__()
         if dispatch_mode_count():
-            stack.enter_context(_no_dispatch_modes())
-        yield
+            guards.append(_no_dispatch_modes())
+            guards[-1].__enter__()
+        _set_grad_enabled(False)
+
+    def __exit__(self, *exception: object) -> None:
+        _set_grad_enabled(self.recording)
+        for guard in reversed(self.guards):
+            guard.__exit__(None, None, None)
 
 
 def keep_from_dynamo(function: Callable[..., Any]) -> None:
@@ -235,11 +250,6 @@ def scaler_snapshot(scaler: Any) -> Callable[[], None]:
     return restore
 
 
-def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """The module's own table of buffers, in which one can be put back."""
-    return module._buffers
-
-
-def parameters_of(module: torch.nn.Module) -> Any:
-    """The module's own parameters, several times faster than `parameters(recurse=False)`."""
-    return module._parameters.values()
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The module's own children, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers

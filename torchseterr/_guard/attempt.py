@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from .._actions import collecting
 from .._event import Summary
-from .._intercept.engine import AFTER_BACKWARD, ENGINE
-from .._intercept.scaler import ON_SCALE, SCALER
+from .._intercept.engine import AFTER_BACKWARD
+from .._intercept.scaler import ON_SCALE
 from .._judge.fault import Fault
 from .._policy.categories import expand
 from .._policy.scopes import current
@@ -24,6 +24,10 @@ from .screens import Screens
 from .state import Snapshot, State
 
 _UNCHECKED = Scoped(Change(expand({"all": "ignore"}), {"enclosed": False}))
+_CHECKING = [
+    Scoped(Change(expand({"all": "raise"}), {"deferred": False, "keep_calls": keep_calls}))
+    for keep_calls in (False, True)
+]
 
 
 class _Stop(BaseException):
@@ -44,8 +48,7 @@ class Attempt:
     ) -> None:
         self.state, self.checked, self.first = state, checked, first
         self.screens = Screens(state, snapshot)
-        fields = {"deferred": False, "keep_calls": keep_calls}
-        self.checking = Change(expand({"all": "raise"}), fields)
+        self.checking = _CHECKING[keep_calls]
         self.faults: list[Fault] = []
         #: What the screens found on this rank.
         self.bad: list[Summary] = []
@@ -54,43 +57,52 @@ class Attempt:
         self.updates = self.stops = 0
         self.returned: Any = None
         self.finished = False
-        self._update_scope = ExitStack()
+        self._scopes: ExitStack | None = None
         self._hidden: list[tuple[Any, Any]] | None = None
 
     def run(self, step: Callable[[], Any]) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(ENGINE)
-            stack.enter_context(SCALER)
-            stack.callback(AFTER_BACKWARD.reset, AFTER_BACKWARD.set(self.screens.after_backward))
-            stack.callback(ON_SCALE.reset, ON_SCALE.set(self.screens.on_scale))
-            for optimizer in self.state.optimizers:
-                stack.enter_context(optimizer.register_step_pre_hook(self._before_step))
-                stack.enter_context(optimizer.register_step_post_hook(self._after_step))
-            if current().checking:
-                stack.enter_context(_UNCHECKED)
+        if current().checking:
+            with _UNCHECKED:
+                return self.run(step)
+        listening = AFTER_BACKWARD.set(self.screens.after_backward), ON_SCALE.set(self.screens.on_scale)
+        hooks = []
+        for optimizer in self.state.optimizers:
+            hooks.append(optimizer.register_step_pre_hook(self._before_step))
+            hooks.append(optimizer.register_step_post_hook(self._after_step))
+        try:
             try:
-                with ExitStack() as checks:
-                    checks.push(self._update_scope)
-                    if self.checked:
-                        self._check_in(checks)
-                    if self.first and "torch._dynamo" in sys.modules:
-                        checks.enter_context(torch.compiler.set_stance("force_eager"))
-                    self.returned = step()
-                    self.finished = True
-                self._decide(self.screens.at_end(self.returned))
-            except _Stop:
-                pass
-            except Exception:
-                if not self.faults:  # or else the bad value has made the step itself fail
-                    raise
-                self.named = True
+                if self.checked:
+                    self._start_checking()
+                self.returned, self.finished = step(), True
+            finally:
+                self._stop_checking()
+            self._decide(self.screens.at_end(self.returned))
+        except _Stop:
+            pass
+        except Exception:
+            if not self.faults:  # or else the bad value has made the step itself fail
+                raise
+            self.named = True
+        finally:
+            AFTER_BACKWARD.reset(listening[0])
+            ON_SCALE.reset(listening[1])
+            for hook in hooks:
+                hook.remove()
 
-    def _check_in(self, stack: ExitStack) -> None:
+    def _start_checking(self) -> None:
         """Faults are collected and not raised, so that every rank gets to the next decision."""
         for model in self.state.models:
             remember(model)
-        stack.enter_context(collecting(self.faults))
-        stack.enter_context(Scoped(self.checking))
+        self._scopes = ExitStack()
+        self._scopes.enter_context(collecting(self.faults))
+        self._scopes.enter_context(self.checking)
+        if self.first and "torch._dynamo" in sys.modules:
+            self._scopes.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def _stop_checking(self) -> None:
+        scopes, self._scopes = self._scopes, None
+        if scopes:
+            scopes.close()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -120,10 +132,11 @@ class Attempt:
             self._hidden = [(parameter, parameter.grad) for parameter in parameters]
             optimizer.zero_grad()
         elif not (self.checked or again or self.screens.update_is_safe(optimizer)):
-            self._check_in(self._update_scope)
+            self._start_checking()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._update_scope.close()
+        if not self.checked:
+            self._stop_checking()
         for parameter, grad in self._hidden or ():
             parameter.grad = grad
         self.updates += self._hidden is None

@@ -16,11 +16,12 @@ from .._ops.limits import FLOATS
 from .._screen.contents import computable, contents
 from .._screen.immediate import digests, is_ordinary, read
 from .._site.modules import paths_in
-from .._torch_private import buffers_of, foreach_norm, tree_leaves, unobserved, version
+from .._torch_private import foreach_norm, tables_of, tree_leaves, unobserved, version
 from .state import Snapshot, State
 
 #: Below this norm, no square or sum in torch's optimizers can overflow float32.
 _MODEST = 1e15
+_BUILT_IN = {module.__name__ for module, _ in functional_forms()}
 
 
 class Screens:
@@ -29,7 +30,7 @@ class Screens:
         self.losses: list[Tensor] = []
         self.norms: list[tuple[list[Tensor], list[Tensor]]] = []  # parameters, and their norms
         self.screened: list[tuple[int, int]] = []
-        self.scaled = False
+        self.scaled = self.half = False
         self.buffers_seen = False
         self.largest_norm = 0.0
         self.overflowed: list[Summary] = []
@@ -61,7 +62,7 @@ class Screens:
 
     def update_is_safe(self, optimizer: Optimizer) -> bool:
         """Whether the update cannot fail, so that it needs no check."""
-        if type(optimizer).__module__ not in {module.__name__ for module, _ in functional_forms()}:
+        if type(optimizer).__module__ not in _BUILT_IN:
             return False
         for group in optimizer.param_groups:
             eps, lr = group.get("eps", 1.0), group["lr"]
@@ -69,33 +70,36 @@ class Screens:
                 return False
             if not (eps >= 1e-30 and abs(lr) * max(1.0, group.get("weight_decay", 0)) <= 2):
                 return False
-            if any(parameter.dtype is torch.float16 for parameter in group["params"]):
-                return False
-        return self.largest_norm < _MODEST
+        return self.largest_norm < _MODEST and not self.half
 
     def _add_losses(self, roots: list[Tensor]) -> None:
         self.losses += [root.detach().clone() for root in roots if root.numel() == 1]
 
     def _screen_gradients(self) -> None:
-        pairs = [(p, grad) for p in self.snapshot.parameters if (grad := p.grad) is not None]
-        now = [(id(grad), version(grad)) for _, grad in pairs]
+        grads = [parameter.grad for parameter in self.snapshot.parameters]
+        now = [(id(grad), version(grad)) for grad in grads if grad is not None]
         if now == self.screened:
             return
         self.screened = now
+        groups: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
         with unobserved():
-            plain = [(p, g if g.dtype in FLOATS and is_ordinary(g) else _numbers(g)) for p, g in pairs]
-            for half in (False, True):  # whose norm is taken in float32, so that it does not overflow
-                group = [(p, g) for p, g in plain if g is not None and (g.dtype is torch.float16) == half]
-                if group:
-                    parameters, grads = map(list, zip(*group, strict=True))
-                    self.norms.append((parameters, list(foreach_norm(grads, 2, torch.float32 if half else None))))
+            for parameter, grad in zip(self.snapshot.parameters, grads, strict=True):
+                if grad is not None and not (grad.dtype in FLOATS and is_ordinary(grad)):
+                    grad = _numbers(grad)
+                if grad is not None:
+                    parameters, values = groups.setdefault(grad.dtype is torch.float16, ([], []))
+                    parameters.append(parameter)
+                    values.append(grad)
+            for half, (parameters, values) in groups.items():
+                self.half |= half  # whose norm is taken in float32, so that it does not overflow
+                self.norms.append((parameters, foreach_norm(values, 2, torch.float32 if half else None)))
 
     def _read(self, outputs: list[Tensor], *, buffers: bool) -> list[Summary]:
         parameters = [parameter for each, _ in self.norms for parameter in each]
         norms = [norm for _, each in self.norms for norm in each]
         losses, self.losses, self.norms = self.losses, [], []
         self.buffers_seen |= buffers
-        current = [buffers_of(m).get(name) for m, name, _, _ in self.snapshot.buffers] if buffers else []
+        current = [tables_of(m)[2].get(name) for m, name, _, _ in self.snapshot.buffers] if buffers else []
         with unobserved():
             numbers = read(norms + digests([*losses, *outputs, *(b for b in current if b is not None)]))
             self.largest_norm = max(numbers[: len(norms)], default=self.largest_norm)

@@ -1,6 +1,7 @@
 """What a step can change before its first update, and how to put that back."""
 
 import copy
+import ctypes
 import dataclasses
 import random
 from collections.abc import Callable, Iterable, MutableMapping
@@ -13,7 +14,7 @@ from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .._torch_private import buffers_of, parameters_of, scaler_snapshot
+from .._torch_private import scaler_snapshot, tables_of
 
 Undo = Callable[[], object]
 
@@ -39,8 +40,23 @@ def random_state() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         "python": random.getstate(),
-        "numpy": numpy.random.get_state(legacy=False),
+        "numpy": _numpy_state(),
     }
+
+
+_last_numpy: tuple[bytes, Any] = (b"", None)
+
+
+def _numpy_state() -> Any:
+    """`get_state` takes as long as a small layer, so it is called only if numbers were drawn."""
+    global _last_numpy
+    generator = numpy.random.get_bit_generator()
+    if not isinstance(generator, numpy.random.MT19937):
+        return numpy.random.get_state(legacy=False)
+    raw = ctypes.string_at(generator.ctypes.state_address, 625 * 4)  # 624 words and a position
+    if raw != _last_numpy[0] or _last_numpy[1]["has_gauss"]:
+        _last_numpy = raw, numpy.random.get_state(legacy=False)
+    return _last_numpy[1]
 
 
 def set_random_state(state: dict[str, Any]) -> None:
@@ -53,27 +69,39 @@ def set_random_state(state: dict[str, Any]) -> None:
 class Snapshot:
     """Taken before every step, so it copies no parameter and no optimizer state."""
 
-    def __init__(self, state: State, batch: Any) -> None:
+    def __init__(self, state: State, batch: tuple[Any, dict[str, Any]]) -> None:
         self.random = random_state()
-        self.modules = [module for model in state.models for module in model.modules()]
-        self.modes = [module.training for module in self.modules]
+        self.modules = modules = list(state.models)
+        seen = set(map(id, modules))
+        parameters: dict[int, Any] = {}
         #: Each buffer's module, name, tensor and old value.
-        self.buffers = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in self.modules
-            for name, buffer in buffers_of(module).items()
-            if buffer is not None and not torch.nn.parameter.is_lazy(buffer)
-        ]
-        own = (p for module in self.modules for p in parameters_of(module))
-        trained = (p for each in state.optimizers for group in each.param_groups for p in group["params"])
-        self.parameters = list({id(p): p for p in (*own, *trained) if p is not None}.values())
-        self.had_grad = [parameter.grad is not None for parameter in self.parameters]
-        self.undo: list[Undo] = [_settings_of(optimizer) for optimizer in state.optimizers]
+        self.buffers: list[tuple[Module, str, Tensor, Tensor]] = []
+        for module in modules:  # which grows: this is several times faster than `modules()`
+            children, own, buffers = tables_of(module)
+            for child in children.values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+            for parameter in own.values():
+                parameters[id(parameter)] = parameter
+            for name, buffer in buffers.items():
+                if buffer is not None and not torch.nn.parameter.is_lazy(buffer):
+                    self.buffers.append((module, name, buffer, buffer.detach().clone()))
+        self.modes = [module.training for module in modules]
+        self.undo: list[Undo] = []
         self.unused = [optimizer for optimizer in state.optimizers if not optimizer.state]
+        for optimizer in state.optimizers:
+            self.undo.append(_settings_of(optimizer))
+            for group in optimizer.param_groups:
+                parameters.update(zip(map(id, group["params"]), group["params"], strict=True))
+        parameters.pop(id(None), None)
+        self.parameters = list(parameters.values())
+        self.had_grad = [parameter.grad is not None for parameter in self.parameters]
         self.scalers: list[GradScaler] = []
         for each in state.others:
             self.include(each)
-        _keep_batch(batch, self.undo, set())
+        for each in (*batch[0], *batch[1].values()):
+            _keep_batch(each, self.undo, seen)
 
     def include(self, other: Any) -> None:
         if isinstance(other, GradScaler):
@@ -92,7 +120,7 @@ class Snapshot:
         for module, mode in zip(self.modules, self.modes, strict=True):
             module.training = mode
         for module, name, buffer, old in self.buffers:
-            buffers_of(module)[name] = buffer
+            tables_of(module)[2][name] = buffer
             _put_back(buffer, old)
         # A step starts from no gradients, whether it clears them first or the one before did.
         for parameter, had_grad in zip(self.parameters, self.had_grad, strict=True):
@@ -107,15 +135,15 @@ class Snapshot:
 
 
 def _settings_of(optimizer: Optimizer) -> Undo:
-    groups = [
-        {key: v.clone() if isinstance(v, Tensor) else v for key, v in group.items()}
-        for group in optimizer.param_groups
-    ]
+    groups = [group.copy() for group in optimizer.param_groups]
+    for group in groups:
+        if isinstance(group.get("lr"), Tensor):  # which a scheduler changes in place
+            group["lr"] = group["lr"].clone()
 
     def undo() -> None:
         for group, old in zip(optimizer.param_groups, groups, strict=False):
             for key, value in old.items():
-                if isinstance(value, Tensor):
+                if key == "lr" and isinstance(value, Tensor):
                     _put_back(group[key], value)
                 else:
                     group[key] = value

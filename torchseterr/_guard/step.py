@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -12,6 +13,8 @@ import torch
 
 from .._actions import act, announce, warn_at_site
 from .._event import Event, NumericalError, NumericalWarning
+from .._intercept.engine import ENGINE
+from .._intercept.scaler import SCALER
 from .._judge.birth import is_distributed
 from .._site.tracebacks import end_at_the_call
 from .attempt import Attempt
@@ -70,6 +73,9 @@ class guard:
         self._on_fault, self._every = on_fault, every
         self._bundle_state, self._keep = bundle_state, keep
         self._steps = self._skips = 0
+        for patch in (ENGINE, SCALER):  # held for good, as putting them in would cost every step
+            patch.__enter__()
+            weakref.finalize(self, patch.__exit__)
 
     def __call__(self, step: Callable[_P, _R]) -> Callable[_P, _R | None]:
         if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):

@@ -28,7 +28,7 @@ from .._ops.names import key_of_node
 from .._policy import scopes
 from .._policy.settings import Policy
 from .._screen.contents import is_plain
-from .._screen.immediate import digests, is_finite, magnitude, read
+from .._screen.immediate import all_finite, is_finite, magnitude
 from .._site.site import here
 from .losses import check_loss
 from .mode import Checker, checker_in_place, place_checker
@@ -92,9 +92,10 @@ class Pass:
             for handle in self.handles:
                 handle.remove()
             self.handles.clear()
-            with private.unobserved():
-                self._mark_grads()
-                self.flow.finish()
+            if self.spoiled or self.flow.born:
+                with private.unobserved():
+                    self._mark_grads()
+                    self.flow.finish()
 
     def adopt_thread(self) -> None:
         """Context variables do not reach the engine's own threads, so each is told once."""
@@ -290,7 +291,8 @@ class Pass:
             report(self.backlog.drain(), self.collector)
         # Those that a nested pass left in a leaf that turns out to be the user's own.
         late = [o for leaf, origins in self.passed_on if leaf() is not None for o in origins]
-        report(self.flow.deliver(late), self.collector)
+        if late:
+            report(self.flow.deliver(late), self.collector)
         if self.accumulates and (is_distributed() or private.compiled_autograd_is_on()):
             report(self._changed_behind_us(), self.collector)
 
@@ -312,7 +314,7 @@ class Pass:
         with private.unobserved():
             leaves = [n for n in self.graph.nodes if type(n) is private.AccumulateGrad]
             grads = {n: g for n in leaves if (g := n.variable.grad) is not None}  # type: ignore[attr-defined]
-            if torch.tensor(read(digests(grads.values())), dtype=torch.float64).isfinite().all():
+            if all_finite(list(grads.values())):
                 return []
             origins = [origin for each in self.spoiled.values() for origin in each]
             due: list[Fault] = []

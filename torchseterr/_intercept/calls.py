@@ -48,7 +48,7 @@ class Before:
 
 def touches_marks(args: Args, kwargs: Kwargs | None) -> bool:
     with private.no_torch_function():
-        return marks.any_marked(tensors_in([*args, *kwargs.values()] if kwargs else args))
+        return marks.any_marked(operands_of((*args, *kwargs.values()) if kwargs else args, {}))
 
 
 def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: "Pass | None") -> Any:
@@ -135,7 +135,7 @@ def _steps_aside(op: Op, policy: Policy, backward: "Pass | None") -> bool:
 
 
 def _is_noted(op: Op, results: list[Tensor]) -> bool:
-    return op.kind is not Kind.VIEW and any(tensor.requires_grad for tensor in results)
+    return not op.quiet and any(tensor.requires_grad for tensor in results)
 
 
 def _look_before(op: Op, args: Args, kwargs: Kwargs, policy: Policy, before: Before) -> None:

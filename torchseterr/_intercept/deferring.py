@@ -18,7 +18,7 @@ from .._judge.notes import Note
 from .._judge.prepare import prepare, with_source_tensor, with_values
 from .._judge.verdict import judge
 from .._ops import poles, rows
-from .._ops.arguments import Args, Kwargs, leaves, map_leaves, operands_of, places, split_foreach, tensors_in, written_by, results_of
+from .._ops.arguments import Args, Kwargs, given, map_leaves, operands_of, split_foreach, tensors_in, written_by, results_of
 from .._ops.limits import INTEGERS, narrows
 from .._ops.table import Kind, Op, Place
 from .._policy.settings import Policy
@@ -73,11 +73,11 @@ class Waiting:
                     self._screen_operands()
             for part, (args, kwargs, outputs) in zip(self.parts, self._split(returned), strict=False):
                 written = written_by(self.op, args, kwargs)
-                given = {_key(tensor) for tensor in operands_of(args, kwargs)}
+                storages = {_key(tensor) for tensor in operands_of(args, kwargs)}
                 tensors = [
                     tensor
                     for tensor in results_of(outputs, written)
-                    if any(tensor is each for each in written) or _key(tensor) not in given
+                    if any(tensor is each for each in written) or _key(tensor) not in storages
                 ]
                 if wrapped := self._wraparound(args, kwargs, tensors, written):
                     part[2]["over"] = wrapped
@@ -106,7 +106,7 @@ class Waiting:
     def _pole(self, args: Args, kwargs: Kwargs) -> dict[str, Slot]:
         if not poles.has_poles(self.op.key):
             return {}
-        inputs = [leaf for _, value in places(args, kwargs) for leaf in leaves(value)]
+        inputs = given(args, kwargs)
         inputs = [contents(x) if isinstance(x, Tensor) else x for x in inputs]
         if any(x is None for x in inputs[:1 if self.op.key != "div" else 2]):
             return {}
@@ -129,8 +129,7 @@ class Waiting:
         self, part: tuple[Args, Kwargs, dict[str, Slot]], results: list[Slot | None], note: Note | None
     ) -> None:
         args, kwargs, flags = part
-        found = (leaf for _, value in places(args, kwargs) for leaf in leaves(value))
-        operands = [leaf.slot for leaf in found if isinstance(leaf, _Operand)]
+        operands = [leaf.slot for leaf in given(args, kwargs) if isinstance(leaf, _Operand)]
         casts = self.op.kind is Kind.CAST and any(
             source and target and narrows(source.dtype, target.dtype) and _unfit_is_finite(target)
             for source in operands

@@ -1,6 +1,5 @@
 """After a hit, runs a compiled graph again, eagerly and node by node, to find the birth."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +21,7 @@ from .._ops.arguments import tensors_in
 from .._ops.limits import FLOATS
 from .._policy import scopes
 from .._policy.settings import Policy
-from .._screen.immediate import digests, is_finite, is_ordinary, read
+from .._screen.immediate import all_finite, is_finite, is_ordinary
 from .._site.graphs import Place
 from .._site.site import PINNED, Site
 from .mode import Checker, checker_in_place
@@ -87,7 +86,7 @@ class GraphCall:
     def spoiled(self, outputs: list[Tensor]) -> bool:
         with private.unobserved():
             state = [self.args[position] for position in self.before]
-            if all(map(math.isfinite, read(digests(outputs + state)))):
+            if all_finite(outputs + state):
                 return False
             return not all(map(is_finite, outputs)) or bool(self._spoiled_inputs())
 

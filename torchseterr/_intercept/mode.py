@@ -1,7 +1,5 @@
 """The function mode: the path that every torch call takes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import isfinite
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .._event import NumericalError
 from .._judge.marks import MARKED
 from .._ops.limits import FLOATS
-from .._ops.table import IN_FULL, NOTE, OPS, PASS, PASS_UNLESS_MARKED, SCREEN, describe
+from .._ops.table import IN_FULL, NOTE, NOTE_UNLESS_CAST, OPS, PASS, PASS_UNLESS_MARKED, describe
 from .._policy.scopes import SCOPE
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
@@ -32,7 +30,7 @@ from .notes import leave_note
 if TYPE_CHECKING:
     from .backward import Pass
 
-_NO_KEYWORDS: dict[str, Any] = {}
+_SIMPLE = frozenset((Tensor, torch.nn.Parameter, int, float, str, list, tuple))
 _sum, _current_scope = torch.sum, SCOPE.get
 
 
@@ -53,38 +51,34 @@ class Checker(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         policy = _current_scope().policy
         try:
-            if (
-                lane == IN_FULL
-                or not policy.ordinary
-                or (MARKED and touches_marks(args, kwargs))
-                or forward_ad._current_level >= 0
-            ):
-                return call_in_full(op, args, kwargs or _NO_KEYWORDS, self.backward)
+            if not policy.ordinary or (MARKED and touches_marks(args, kwargs)):
+                return call_in_full(op, args, kwargs or {}, self.backward)
             if lane == PASS_UNLESS_MARKED:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if not (args and type(args[0]) is Tensor) and lane >= SCREEN - 1:
-                return call_in_full(op, args, kwargs or _NO_KEYWORDS, self.backward)
-            if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True):
-                return call_in_full(op, args, kwargs, self.backward)
+            if (
+                lane == IN_FULL
+                or forward_ad._current_level >= 0
+                or (lane != NOTE and not (args and type(args[0]) in _SIMPLE))
+                or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True))
+            ):
+                return call_in_full(op, args, kwargs or {}, self.backward)
 
             first = next_sequence_number()
-            result = values = func(*args, **kwargs) if kwargs else func(*args)
+            result = func(*args, **kwargs) if kwargs else func(*args)
             if type(result) is Tensor:
-                if lane == NOTE or (lane != SCREEN and result.dtype is args[0].dtype):
-                    if result.requires_grad:
-                        leave_note(op, (result,), first, policy)
+                if result.requires_grad and not op.quiet:
+                    leave_note(op, (result,), first, policy)
+                if lane == NOTE or (lane == NOTE_UNLESS_CAST and result.dtype is args[0].dtype):
                     return result
                 if result.dtype in FLOATS and result.is_cpu and not (dispatch_mode_count() or is_jit_tracing()):
                     try:
                         if result.data_ptr():  # raises or is null unless the tensor is plain
-                            if result.requires_grad:
-                                leave_note(op, (result,), first, policy)
-                                values = result.detach()
-                            if isfinite(_sum(values).item()):
+                            values = result.detach() if result.requires_grad else result
+                            if isfinite((values if values.numel() == 1 else _sum(values)).item()):
                                 return result
                     except RuntimeError:
                         pass
-            return conclude(op, args, kwargs or _NO_KEYWORDS, result, first, self.backward)
+            return conclude(op, args, kwargs or {}, result, first, self.backward)
         except NumericalError as error:
             end_at_the_call(error)
             raise
@@ -94,22 +88,35 @@ keep_from_dynamo(Checker.__torch_function__)
 
 
 def present_checker() -> Checker | None:
-    return next((mode for mode in function_modes() if type(mode) is Checker), None)
+    for mode in function_modes():
+        if type(mode) is Checker:
+            return mode
+    return None
 
 
-def place_checker(checker: Checker | None) -> None:
-    """Makes `checker` ours on this thread's stack: beneath the modes that will pop themselves."""
-    modes = [mode for mode in function_modes() if type(mode) is not Checker]
+def place_checker(checker: Checker | None) -> Checker | None:
+    """Puts `checker` on this thread's stack, in place of ours, which it returns.
+
+    It goes beneath the other modes, because each of those will pop whatever is on top.
+    """
+    previous, modes = None, []
+    for mode in function_modes():
+        if type(mode) is Checker:
+            previous = mode
+        else:
+            modes.append(mode)
     if checker is not None:
-        modes.insert(sum(map(is_default_device_mode, modes[:1])), checker)
+        modes.insert(bool(modes) and is_default_device_mode(modes[0]), checker)
     set_function_modes(modes)
+    return previous
 
 
-@contextmanager
-def checker_in_place(checker: Checker | None) -> Iterator[None]:
-    previous = present_checker()
-    place_checker(checker)
-    try:
-        yield
-    finally:
-        place_checker(previous)
+class checker_in_place:
+    def __init__(self, checker: Checker | None) -> None:
+        self.checker = checker
+
+    def __enter__(self) -> None:
+        self.previous = place_checker(self.checker)
+
+    def __exit__(self, *exception: object) -> None:
+        place_checker(self.previous)

@@ -20,7 +20,7 @@ def leave_note(op: Op, results: Sequence[Tensor], first: int, policy: Policy) ->
             continue
         present = node.metadata.get(NOTE)
         if present is None:
-            note = node.metadata[NOTE] = note or Note(op, here(), first, policy.allow)
+            note = node.metadata[NOTE] = note or Note(op, here(2), first, policy.allow)
         elif present.first == first and present.op is op:
             note = present
         # Writing to a view gives its base a new node, which is where backward runs.

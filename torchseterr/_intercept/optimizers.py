@@ -4,7 +4,6 @@ Closures run outside that function. Optimizers that have none are checked call b
 """
 
 import inspect
-import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -17,10 +16,12 @@ from .._actions import handling, report
 from .._event import NumericalError
 from .._judge import marks
 from .._judge.backlog import drain
+from .._judge.fault import Origin
 from .._judge.update import Update, judge_update
+from .._ops.arguments import operands_of
 from .._policy.scopes import current
 from .._screen.contents import contents
-from .._screen.immediate import digests, read
+from .._screen.immediate import all_finite
 from .._site.modules import local_variable
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
@@ -41,7 +42,10 @@ def functional_forms() -> list[tuple[ModuleType, str]]:
 
 
 def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
-    names = list(inspect.signature(original).parameters)
+    parameters = inspect.signature(original).parameters
+    names = list(parameters)  # the parameters come first, and then their gradients
+    lists = [name for name in names if "list[" in str(parameters[name].annotation) and name != names[1]]
+    screened = [name for name in lists if name not in _UNSCREENED]
 
     def update(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -50,22 +54,20 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
         call_by_call = policy.thorough or kwargs.get("differentiable")
         if call_by_call or not policy.checking or not present_checker() or handling.active or is_building_a_graph():
             return original(*args, **kwargs)
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        count = len(arguments["params"])
-        lists = [n for n, v in arguments.items() if isinstance(v, list) and len(v) == count and n != names[1]]
+        arguments = dict(zip(names, args, strict=False), **kwargs)
         try:
             with checker_in_place(None):
                 report(drain())
-                marked = _marks_in([t for name in lists for t in arguments[name]])
+                marked = _marks_in(arguments) if marks.MARKED else {}
                 returned = original(*args, **kwargs)
                 with unobserved():
-                    watched = (t for n in lists if n not in _UNSCREENED for t in arguments[n])
-                    if all(map(math.isfinite, read(digests(t for t in watched if t is not None)))):
+                    state = [t for name in screened for t in arguments.get(name) or () if t is not None]
+                    if all_finite(state, one_read=policy.deferred):
                         return returned
-                    optimizer = local_variable(sys._getframe(1), "self")
-                    name = f"torch.optim.{type(optimizer).__name__}.step" if isinstance(optimizer, torch.optim.Optimizer) else f"torch.optim.{original.__name__}"
-                    found = Update(original, name, arguments, lists, names[1], marked)
-                    due = judge_update(found, policy, here())
+                    count = len(arguments["params"])
+                    present = [name for name in lists if len(arguments.get(name) or ()) == count]
+                    name = _name(local_variable(sys._getframe(1), "self"), original)
+                    due = judge_update(Update(original, name, arguments, present, names[1], marked), policy, here())
                 report(due)
         except NumericalError as error:
             end_at_the_call(error)
@@ -75,12 +77,39 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
     return update
 
 
-def _marks_in(tensors: list[Any]) -> dict[int, list[Any]]:
-    if not marks.MARKED:
-        return {}
+def _name(optimizer: object, function: Callable[..., Any]) -> str:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        return f"torch.optim.{type(optimizer).__name__}.step"
+    return f"torch.optim.{function.__name__}"
+
+
+def _marks_in(arguments: dict[str, Any]) -> dict[int, list[Origin]]:
     with unobserved():
-        found = ((tensor, contents(tensor)) for tensor in tensors if tensor is not None)
+        found = ((tensor, contents(tensor)) for tensor in operands_of((), arguments))
         return {id(tensor): list(marks.read(values)) for tensor, values in found if values is not None}
 
 
-OPTIMIZERS = Patch(lambda: [wrap(*form, _checked_update) for form in functional_forms()])
+def _unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For bookkeeping, which reads many attributes and computes nothing."""
+
+    def bookkeeping(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or marks.MARKED or current().deferred:  # zeroing ends marks
+            return original(*args, **kwargs)
+        with checker_in_place(None):
+            return original(*args, **kwargs)
+
+    return bookkeeping
+
+
+@cache
+def _targets() -> list[tuple[object, str, Any]]:
+    modules = [module for module, _ in functional_forms()]
+    classes = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
+    return [
+        *((module, name, _checked_update) for module, name in functional_forms()),
+        *((cls, "_init_group", _unwatched) for cls in set(classes) if "_init_group" in vars(cls)),
+        (torch.optim.Optimizer, "zero_grad", _unwatched),
+    ]
+
+
+OPTIMIZERS = Patch(lambda: [wrap(*target) for target in _targets()])

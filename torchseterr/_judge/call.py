@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.arguments import Args, Kwargs, leaves, map_leaves, places, results_of, written_by
+from .._ops.arguments import Args, Kwargs, given, map_leaves, results_of, written_by
 from .._ops.limits import WIDER
 from .._ops.table import Op
 from .._policy.settings import Policy
@@ -51,8 +51,7 @@ class Call:
     @cached_property
     def inputs(self) -> list[Any]:
         """Tensors and numbers in the order of the maths: `2 / x` arrives as `x.__rdiv__(2)`."""
-        found = [leaf for _, value in places(self.args, self.kwargs) for leaf in leaves(value)]
-        found = [x for x in found if isinstance(x, Value | int | float | complex)]
+        found = [x for x in given(self.args, self.kwargs) if isinstance(x, Value | int | float | complex)]
         return found[::-1] if self.op.is_reflected else found
 
     @cached_property

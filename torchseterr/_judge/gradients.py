@@ -167,8 +167,9 @@ class Flow:
         if isinstance(node, AccumulateGrad):
             if owner := owner_of_parameter(node.variable):  # type: ignore[attr-defined]
                 site = Site(site.frames, owner[0])
-        elif node and (note := self.graph.note(node)):
-            site = note.site
+        elif node:  # a view has no note, and then a call that used it has to do
+            notes = map(self.graph.note, [node, *self.graph.consumers(node)])
+            site = next((note.site for note in notes if note), site)
         fields = lambda: {"op": name, "phase": "backward", **details()}  # noqa: E731
         origin = originate(category, name, site, self.policy, Until.DELIVERY, fields)
         self.born.append(origin)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, cast_source, leaves, map_leaves, operands_of, places
+from .._ops.arguments import Args, Kwargs, cast_source, given, leaves, map_leaves, operands_of
 from .._ops.names import namespace, raw_name
 from .._ops.table import Kind, Op, Place
 from .._policy.settings import Policy
@@ -50,13 +50,13 @@ def prepare(
         return value
 
     new_args, new_kwargs = with_values(op, *with_source_tensor(op, args, kwargs), operand)
-    given = {storage_key(value.home) for value in made}
+    storages = {storage_key(value.home) for value in made}
     outputs, views = [], []
     for position, tensor in enumerate(results):
         is_written = any(tensor is each for each in written)
         name = next((v.name for v, t in made.items() if t is tensor and position), "result")
         value = Value.of(tensor, name, position)
-        if value and (is_written or storage_key(value.home) not in given):
+        if value and (is_written or storage_key(value.home) not in storages):
             outputs.append(value)
             made[value] = tensor
         elif value:
@@ -65,7 +65,7 @@ def prepare(
     plain = all(map(is_plain, tensors + results))
     same_size = op.elementwise or (op.kind is Kind.CAST and not op.writes)
     aligned = same_size and bool(outputs) and (plain or _align(made, outputs[0]))
-    others = [x for _, v in places(new_args, new_kwargs) for x in leaves(v)]
+    others = given(new_args, new_kwargs)
     repeatable = (
         op.repeatable
         and (plain or aligned)

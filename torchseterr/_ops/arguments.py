@@ -12,23 +12,41 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 
-def _may_hold_tensors(value: object) -> bool:
+_SEQUENCES, _NUMERIC = (list, tuple), (int, float, list)
+
+
+def _may_hold_tensors(value: Any) -> bool:
     # A long list of numbers is data or a shape, and not worth a walk.
-    return isinstance(value, list | tuple) and (
-        len(value) <= 8 or not isinstance(value[0], int | float | list)
-    )
+    return isinstance(value, _SEQUENCES) and (len(value) <= 8 or not isinstance(value[0], _NUMERIC))
 
 
 def leaves(value: Any) -> list[Any]:
-    if _may_hold_tensors(value):
-        return [leaf for item in value for leaf in leaves(item)]
-    return [value]
+    if not _may_hold_tensors(value):
+        return [value]
+    found = []
+    for item in value:
+        if isinstance(item, _SEQUENCES):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def given(args: Args, kwargs: Kwargs) -> list[Any]:
+    """The leaves of all arguments but `out=`."""
+    found = []
+    for value in (*args, *(v for key, v in kwargs.items() if key != "out")) if kwargs else args:
+        if isinstance(value, _SEQUENCES):
+            found += leaves(value)
+        else:
+            found.append(value)
+    return found
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
@@ -44,19 +62,24 @@ def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Place, Any]]:
 
 
 def operands_of(args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return [tensor for _, value in places(args, kwargs) for tensor in tensors_in(value)]
+    return [leaf for leaf in given(args, kwargs) if isinstance(leaf, Tensor)]
 
 
 def written_by(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     where = (0,) if kwargs.get("inplace") is True else op.writes
     written = tensors_in(kwargs["out"]) if "out" in kwargs else []
-    if where:
-        written += [t for at, value in places(args, kwargs) if at in where for t in tensors_in(value)]
+    for place in where:
+        if isinstance(place, str):
+            written += tensors_in(kwargs[place]) if place in kwargs else ()
+        elif place < len(args):
+            written += tensors_in(args[place])
     return written
 
 
 def results_of(returned: Any, written: list[Tensor]) -> list[Tensor]:
     results = tensors_in(returned)
+    if not written:
+        return results
     seen = set(map(id, results))
     return results + [tensor for tensor in written if id(tensor) not in seen]
 

@@ -166,7 +166,7 @@ UNDECLARED_WRITES = {"all_gather_copy_in": (1,)}
 #: Integer results of these can outgrow any polynomial in the operands.
 EXPONENTIAL = _words("""
     pow square prod cumprod matrix_power vander scatter_reduce index_reduce scatter lcm ldexp
-    diff arange linspace logspace range
+    diff logspace
 """)
 
 #: Integer results of these are never further from zero than an operand.

@@ -48,7 +48,7 @@ _LANES = {
 Place = int | str  # an argument's position or keyword
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     func: Any
     key: str
@@ -62,14 +62,17 @@ class Op:
     #: Its arguments decide what it is: see `resolve`.
     variable: bool = False
     lane: int = field(init=False)
+    #: Its backward cannot spoil a gradient, so nothing will ask for its site.
+    quiet: bool = field(init=False)
 
     def __post_init__(self) -> None:
         lane = _LANES.get(self.kind, IN_FULL)
-        if self.kind is Kind.CAST and rows.CASTS[self.key] == (0, "input"):
+        if self.kind is Kind.CAST and rows.CASTS[self.key] == (0, "input") and self.repeatable:
             lane = NOTE_UNLESS_CAST
         if self.variable or self.foreach or (self.writes and lane > PASS_UNLESS_MARKED):
             lane = IN_FULL
         object.__setattr__(self, "lane", lane)
+        object.__setattr__(self, "quiet", self.kind is Kind.VIEW or self.key in rows.QUIET_NODES)
 
     @cached_property
     def name(self) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, cast_source, leaves, operands_of, places, split_foreach
+from .._ops.arguments import Args, Kwargs, cast_source, given, operands_of, split_foreach
 from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
 from .._ops.table import Kind, Op
 from .._torch_private import unobserved
@@ -16,6 +16,7 @@ from .contents import contents
 from .immediate import extremes, is_finite, magnitude
 from .saving import Saved
 
+_NUMBERS = (int, float, numpy.integer, numpy.floating)
 _HALF_MAX = limits(torch.float16)[1]
 
 
@@ -35,26 +36,25 @@ def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], saved:
         source = cast_source(op, args, kwargs)[1]
         return _may_not_fit(op, source, results[0]) or (bool(op.writes) and _is_extreme(source))
     if op.kind is Kind.FILL:
-        return any(_is_extreme(value) for _, value in places(args, kwargs))
+        return any(map(_is_extreme, given(args, kwargs)))
     return op.kind is Kind.SPARSE
 
 
 def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor, saved: dict[int, Saved]) -> bool:
     """A product of all magnitudes and sizes bounds any sum or product of the operands."""
-    if not op.can_wrap([tensor.dtype for tensor in operands_of(args, kwargs)], kwargs):
-        return False
-    if not result.dtype.is_signed or op.key in rows.EXPONENTIAL:
-        return True
-    bound = 1.0
-    for _, argument in places(args, kwargs):
-        for value in leaves(argument):
-            if isinstance(value, Tensor):
-                old = saved[id(value)].values if id(value) in saved else value
-                largest = 1 if old is None or old.dtype is torch.bool else magnitude(old)
-                bound *= (largest + 1.0) * (1 if op.elementwise else value.numel())
-            elif isinstance(value, int | float | numpy.integer):
-                bound *= abs(float(value)) + 1
-    return not bound <= limits(result.dtype)[1]
+    bound, dtypes = 1.0, []
+    polynomial = result.dtype.is_signed and op.key not in rows.EXPONENTIAL
+    for value in given(args, kwargs):
+        if isinstance(value, Tensor):
+            dtypes.append(value.dtype)
+            old = saved[id(value)].values if saved and id(value) in saved else value
+            if polynomial and old is not None:
+                bound *= magnitude(old) + 1.0 if old.dtype in INTEGERS else 2
+            bound *= 1 if op.elementwise else value.numel() + 1
+        elif isinstance(value, _NUMBERS):
+            bound *= abs(float(value)) + 1
+    bounded = polynomial and bound <= limits(result.dtype)[1] and not any(map(is_inexact, dtypes))
+    return not bounded and op.can_wrap(dtypes, kwargs)
 
 
 def _only_masks(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
@@ -104,6 +104,6 @@ def _is_extreme(value: Any) -> bool:
         if not value.dtype.is_floating_point or value.numel() != 1:
             return False
         value = extremes(value)[1]
-    return isinstance(value, int | float | numpy.floating) and (
+    return isinstance(value, _NUMBERS) and (
         value > _HALF_MAX or -1e9 < value < -_HALF_MAX
     )

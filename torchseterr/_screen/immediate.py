@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._ops.limits import FLOATS
+from .._ops.limits import FLOATS, is_inexact
 from .._torch_private import dispatch_mode_count, foreach_norm, in_transform, unobserved
 from .contents import computable, contents, is_being_captured
 
-_sum = torch.sum
+_sum, _PLAIN = torch.sum, (Tensor, Parameter)
+_ROOMY = FLOATS - {torch.float16}  # whose sums seldom overflow
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether a reduction can be called on the tensor as it is, and nobody would notice."""
-    if type(tensor) is not Tensor and type(tensor) is not Parameter:
-        return False
-    if dispatch_mode_count() or in_transform() or tensor.is_nested:
+    if type(tensor) not in _PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
         return False
     try:
         return tensor.data_ptr() != 0 and (tensor.is_cpu or not is_being_captured(tensor))
@@ -29,23 +28,24 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     if tensor.dtype in FLOATS and is_ordinary(tensor):
-        return _is_finite(tensor.detach() if tensor.requires_grad else tensor)
+        values = tensor.detach() if tensor.requires_grad else tensor
+        # A sum is the fastest reduction, but it can overflow on finite values.
+        total = (values if values.numel() == 1 else _sum(values)).item()
+        return math.isfinite(total) or all(map(math.isfinite, _extremes(values)))
     if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return True
     with unobserved():
-        values = contents(tensor)
-        return values is None or _is_finite(computable(values))
-
-
-def _is_finite(values: Tensor) -> bool:
-    # A sum is the fastest reduction, but it can overflow on finite values.
-    return cmath.isfinite(_sum(values).item()) or all(map(math.isfinite, _extremes(values)))
+        found = contents(tensor)
+        if found is None or cmath.isfinite(_sum(found := computable(found)).item()):
+            return True
+        return all(map(math.isfinite, _extremes(found)))
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
     """The lowest and highest value, NaN if there is one, and zeros if there are no values."""
     if tensor.dtype.is_signed and tensor.element_size() > 1 and is_ordinary(tensor):
-        return _extremes(computable(tensor.detach()) if tensor.is_complex() else tensor.detach())
+        if tensor.dtype is not torch.complex32:
+            return _extremes(tensor.detach() if tensor.requires_grad else tensor)
     with unobserved():
         values = contents(tensor)
         return (0, 0) if values is None else _extremes(computable(values))
@@ -78,15 +78,13 @@ def digests(tensors: Iterable[Tensor]) -> list[Tensor]:
     """
     on_host, elsewhere = [], []
     for tensor in tensors:
-        if tensor.dtype in FLOATS and tensor.is_cpu and is_ordinary(tensor):
-            values: Tensor | None = tensor
-        elif tensor.dtype.is_floating_point or tensor.dtype.is_complex:
-            values = contents(tensor)
-            values = None if values is None else computable(values)
-        else:
+        if tensor.dtype in _ROOMY and tensor.is_cpu and is_ordinary(tensor):
+            on_host.append(_sum(tensor) if tensor.dim() else tensor)
             continue
+        values = contents(tensor) if is_inexact(tensor.dtype) else None
         if values is None or not values.numel():
             continue
+        values = computable(values)
         if not values.is_cpu:
             elsewhere.append(values)
         elif values.dtype is torch.float16:
@@ -97,14 +95,23 @@ def digests(tensors: Iterable[Tensor]) -> list[Tensor]:
     return on_host + list(foreach_norm(elsewhere, math.inf) if elsewhere else ())
 
 
+def all_finite(tensors: list[Tensor], *, one_read: bool = False) -> bool:
+    """False also for some very large values. Call under `unobserved`."""
+    if tensors and tensors[0].is_cpu and not one_read:  # where a read is no wait
+        return all(map(is_finite, tensors))
+    return math.isfinite(sum(read(digests(tensors))))
+
+
 def read(scalars: list[Tensor]) -> list[float]:
     """The scalars' values, with one read for each device (integers, if any, take another)."""
-    by_device: dict[tuple[torch.device, bool], list[int]] = {}
-    for position, scalar in enumerate(scalars):
-        by_device.setdefault((scalar.device, scalar.is_floating_point()), []).append(position)
+    if not scalars:
+        return []
+    kinds = [(scalar.device, scalar.dtype.is_floating_point) for scalar in scalars]
+    if kinds.count(kinds[0]) == len(kinds):
+        return torch.stack(scalars).tolist()
     values = [0.0] * len(scalars)
-    for positions in by_device.values():
-        stacked = torch.stack([scalars[position] for position in positions])
-        for position, value in zip(positions, stacked.tolist(), strict=True):
+    for kind in set(kinds):
+        positions = [position for position, each in enumerate(kinds) if each == kind]
+        for position, value in zip(positions, read([scalars[p] for p in positions]), strict=True):
             values[position] = value
     return values

@@ -2,7 +2,7 @@
 
 import sys
 from types import FrameType
-from weakref import WeakSet, ref
+from weakref import WeakValueDictionary, ref
 
 from torch.nn import Module
 
@@ -13,7 +13,7 @@ Chain = tuple["ref[Module]", ...]
 
 _CACHE = "<torchseterr modules>"
 _never_a_module: dict[int, object] = {}  # by id, as hashing code is slow; the value pins the id
-_roots: WeakSet[Module] = WeakSet()
+_roots: WeakValueDictionary[int, Module] = WeakValueDictionary()
 
 
 def running_modules(frame: FrameType | None) -> Chain:
@@ -54,8 +54,8 @@ def local_variable(frame: FrameType, name: str) -> object:
 
 
 def remember(module: Module) -> None:
-    if type(module).__hash__ is not None:
-        _roots.add(module)
+    if _roots.get(id(module)) is not module:
+        _roots[id(module)] = module
 
 
 def paths_in(root: Module) -> dict[int, str]:
@@ -70,7 +70,7 @@ def without_wrappers(path: str) -> str:
 def owner_of_parameter(parameter: object) -> tuple[Chain, str] | None:
     """The modules around a parameter and its name, among the models that were seen to run."""
     best = None
-    for root in list(_roots):
+    for root in list(_roots.values()):
         for name, candidate in root.named_parameters():
             if candidate is parameter and (best is None or len(name) > len(best[1])):
                 best = root, name

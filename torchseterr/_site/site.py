@@ -89,7 +89,8 @@ class Site:
 PINNED: ContextVar[Site | None] = ContextVar("torchseterr site", default=None)
 
 
-def here() -> Site:
+def here(skip: int = 0) -> Site:
+    """`skip`: how many frames above the caller's are known to be ours."""
     return PINNED.get() or Site(
-        gather_traceback(True, False, False), running_modules(sys._getframe(1))
+        gather_traceback(True, False, False), running_modules(sys._getframe(skip + 1))
     )

@@ -1,0 +1,183 @@
+"""Prints checked time over unchecked time.
+
+python benchmarks/run.py [core|peers|models|features|scaling|startup|gpu ...] [--seconds N]
+"""
+
+import argparse
+import io
+import logging
+import os
+import subprocess
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, redirect_stderr
+from functools import partial
+
+import peers
+import torch
+import workloads
+from timing import best_times, print_ratios
+
+from torchseterr import errstate, guard, nansafe, record
+
+CORE = ("mlp", "gpt", "resnet", "decode")
+RAISE = partial(errstate, all="raise")
+DEFERRED = partial(errstate, all="raise", deferred=True)
+
+
+def compare(title, workload, scopes, options, guarded=False, device="cpu"):
+    variants = {name: (scope, workload.step) for name, scope in {"": nullcontext, **scopes}.items()}
+    if guarded and workload.optimizer:
+        step = guard(workload.model, workload.optimizer)(workload.step)
+        variants["guard"] = nullcontext, step
+    print_ratios(title, best_times(variants, options.seconds, device))
+
+
+def core(options):
+    for name in CORE:
+        scopes = {"all=raise": RAISE, "an empty mode": peers.EmptyMode}
+        compare(name, getattr(workloads, name)(), scopes, options, guarded=True)
+
+
+def peers_(options):
+    for name in CORE:
+        workload = getattr(workloads, name)()
+        scopes = {
+            "all=raise": RAISE,
+            "detect_anomaly": peers.detect_anomaly,
+            "hooks + detect_anomaly": partial(peers.hooks_and_detect_anomaly, workload.model),
+            "DebugUnderflowOverflow": partial(peers.debug_underflow_overflow, workload.model),
+            "sherlorch": peers.sherlorch_trace,
+        }
+        compare(name, workload, scopes, options)
+
+
+def models(options):
+    names = "vit lstm graph_network recommender masked_attention complex_filter sparse_product"
+    builders = {name: getattr(workloads, name) for name in names.split()} | {
+        "gpt, bfloat16 autocast": partial(workloads.gpt, autocast=torch.bfloat16),
+        "mlp, float16 autocast": partial(workloads.mlp, width=256, autocast=torch.float16),
+        "int64, 200,000 elements": workloads.integers,
+        "int64, 100 elements": partial(workloads.integers, 100),
+        "uint8, 200,000 elements": partial(workloads.integers, dtype=torch.uint8),
+        "gpt, compiled": partial(workloads.gpt, compiled=True),
+    }
+    for name, build in builders.items():
+        if options.only in name:
+            compare(name, build(), {"all=raise": RAISE}, options, guarded=True)
+
+
+@contextmanager
+def quietly(action):
+    with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        with errstate(all=action, call=lambda kind, event: None):
+            yield
+
+
+def features(options):
+    scopes = {
+        "all=ignore": partial(errstate, all="ignore"),
+        "all=raise": RAISE,
+        "1,000 allowlist entries": partial(RAISE, allow=[f"layer.{i}.*" for i in range(1000)]),
+        "deferred": DEFERRED,
+        "under": partial(errstate, under="call", call=lambda kind, event: None),
+        "precision": partial(errstate, precision="call", call=lambda kind, event: None),
+        "record": record,
+        "record(ranges=True)": partial(record, ranges=True),
+        "nansafe": nansafe,
+    }
+    for name in CORE:
+        if options.only in name:
+            compare(name, getattr(workloads, name)(), scopes, options)
+    logging.getLogger("torchseterr").addHandler(logging.NullHandler())
+    actions = {action: partial(quietly, action) for action in ("warn", "print", "log", "call")}
+    compare("a fault at every step", workloads.faulting(), actions, options)
+
+
+def peak_memory(scope, step):
+    with scope():
+        step()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            step()
+    changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    peak = held = 0
+    for change in sorted(changes, key=lambda each: each.start_ns()):
+        held += change.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def scaling(options):
+    for depth, batch in ((20, 32), (200, 32), (20, 320), (20, 3200)):
+        workload = workloads.mlp(depth=depth, batch=batch)
+        compare(f"mlp, {depth} layers, batch {batch}", workload, {"all=raise": RAISE}, options)
+    for name in ("gpt", "resnet"):
+        step = getattr(workloads, name)().step
+        ratio = peak_memory(RAISE, step) / peak_memory(nullcontext, step)
+        print(f"{name}: peak memory allocated in a step {ratio:6.3f}")
+    pair = [workloads.vit(), workloads.vit()]
+    with ThreadPoolExecutor(2) as pool:
+
+        def both(wrap):
+            return lambda: [job.result() for job in [pool.submit(wrap(w.step)) for w in pair]]
+
+        variants = {"": (nullcontext, both(lambda f: f)), "all=raise": (nullcontext, both(RAISE()))}
+        print_ratios("vit in two threads", best_times(variants, options.seconds))
+
+
+def startup(options):
+    def enter():
+        with errstate(all="raise"):
+            pass
+
+    times = best_times({"first": (nullcontext, enter), "nested": (RAISE, enter)}, 1)
+    print(f"entering errstate: {times['first'] * 1e6:.0f} us, nested {times['nested'] * 1e6:.0f} us")
+    settings = {
+        "": {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+        "installed": {},
+        "TORCHSETERR=raise": {"TORCHSETERR": "raise"},
+    }
+    best = dict.fromkeys(settings, float("inf"))
+    for _ in range(8):
+        for name, variables in settings.items():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", "import torch"], env=os.environ | variables, check=True)
+            best[name] = min(best[name], time.perf_counter() - start)
+    print_ratios("import torch", best)
+
+
+def gpu(options):
+    """With `--device cpu`, the same code at sizes that a CPU can finish."""
+    device, real = options.device, options.device != "cpu"
+    common = {"device": device, "autocast": torch.bfloat16}
+    builders = {
+        "GPT-2 small": partial(workloads.gpt, 12, 768, 50257, (8, 1024) if real else (1, 16), **common),
+        "ResNet-50": partial(workloads.resnet, 50, (128, 3, 224, 224) if real else (2, 3, 64, 64), **common),
+    }
+    for name, build in builders.items():
+        workload = build()
+        hooks = partial(peers.hooks_and_detect_anomaly, workload.model)
+        scopes = {"deferred": DEFERRED, "all=raise": RAISE, "hooks + detect_anomaly": hooks}
+        compare(f"{name} on {device}", workload, scopes, options, guarded=True, device=device)
+
+
+SUITES = {f.__name__.strip("_"): f for f in (core, peers_, models, features, scaling, startup, gpu)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), default=["core", "peers"])
+    parser.add_argument("--seconds", type=float, default=10, help="for each workload")
+    parser.add_argument("--only", default="", help="part of a workload's name")
+    parser.add_argument("--device", default="cuda", help="for the gpu suite")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - SUITES.keys():
+        parser.error(f"no suite {', '.join(unknown)}; the suites are {', '.join(SUITES)}")
+    if "gpu" in options.suites and options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("CUDA is not available; try --device cpu")
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", category=UserWarning)
+    for suite in options.suites:
+        SUITES[suite](options)
