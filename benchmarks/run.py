@@ -134,7 +134,9 @@ def startup(options):
             pass
 
     times = best_times({"first": (nullcontext, enter), "nested": (RAISE, enter)}, 1)
-    print(f"entering errstate: {times['first'] * 1e6:.0f} us, nested {times['nested'] * 1e6:.0f} us")
+    print(
+        f"entering errstate: {times['first'] * 1e6:.0f} us, nested {times['nested'] * 1e6:.0f} us"
+    )
     settings = {
         "": {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
         "installed": {},
@@ -144,7 +146,9 @@ def startup(options):
     for _ in range(8):
         for name, variables in settings.items():
             start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", "import torch"], env=os.environ | variables, check=True)
+            subprocess.run(
+                [sys.executable, "-c", "import torch"], env=os.environ | variables, check=True
+            )
             best[name] = min(best[name], time.perf_counter() - start)
     print_ratios("import torch", best)
 
@@ -154,8 +158,12 @@ def gpu(options):
     device, real = options.device, options.device != "cpu"
     common = {"device": device, "autocast": torch.bfloat16}
     builders = {
-        "GPT-2 small": partial(workloads.gpt, 12, 768, 50257, (8, 1024) if real else (1, 16), **common),
-        "ResNet-50": partial(workloads.resnet, 50, (128, 3, 224, 224) if real else (2, 3, 64, 64), **common),
+        "GPT-2 small": partial(
+            workloads.gpt, 12, 768, 50257, (8, 1024) if real else (1, 16), **common
+        ),
+        "ResNet-50": partial(
+            workloads.resnet, 50, (128, 3, 224, 224) if real else (2, 3, 64, 64), **common
+        ),
     }
     for name, build in builders.items():
         workload = build()

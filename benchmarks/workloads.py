@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -40,11 +41,21 @@ def classifier(model, x, classes, autocast=None):
 
 def mlp(width=128, depth=2, batch=32, autocast=None):
     sizes = [64] + [width] * depth
-    layers = [m for a, b in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(a, b), nn.ReLU())]
-    return classifier(nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(batch, 64), 10, autocast)
+    layers = [m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), nn.ReLU())]
+    return classifier(
+        nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(batch, 64), 10, autocast
+    )
 
 
-def gpt(layers=4, width=256, vocabulary=4096, tokens=(4, 128), device="cpu", autocast=None, compiled=False):
+def gpt(
+    layers=4,
+    width=256,
+    vocabulary=4096,
+    tokens=(4, 128),
+    device="cpu",
+    autocast=None,
+    compiled=False,
+):
     config = transformers.GPT2Config(
         n_layer=layers, n_embd=width, n_head=width // 64, vocab_size=vocabulary, use_cache=False
     )
@@ -64,7 +75,11 @@ def resnet(depth=18, images=(8, 3, 64, 64), device="cpu", autocast=None):
 
 def decode():
     config = transformers.LlamaConfig(
-        num_hidden_layers=4, hidden_size=256, intermediate_size=688, num_attention_heads=4, vocab_size=4096
+        num_hidden_layers=4,
+        hidden_size=256,
+        intermediate_size=688,
+        num_attention_heads=4,
+        vocab_size=4096,
     )
     model = transformers.LlamaForCausalLM(config).eval()
     prompt = torch.randint(4096, (1, 8))
@@ -75,7 +90,12 @@ def decode():
 
 def vit():
     config = transformers.ViTConfig(
-        hidden_size=192, num_hidden_layers=4, num_attention_heads=3, intermediate_size=768, image_size=64, patch_size=8
+        hidden_size=192,
+        num_hidden_layers=4,
+        num_attention_heads=3,
+        intermediate_size=768,
+        image_size=64,
+        patch_size=8,
     )
     model = transformers.ViTForImageClassification(config).train()
     x, y = torch.randn(8, 3, 64, 64), torch.randint(2, (8,))

@@ -26,7 +26,9 @@ class Fault:
 
 def fault(category, phase="forward", why=None, deferred="same"):
     def register(program):
-        FAULTY.append(Fault(program, category, phase, why, category if deferred == "same" else deferred))
+        FAULTY.append(
+            Fault(program, category, phase, why, category if deferred == "same" else deferred)
+        )
 
     return register
 
@@ -316,7 +318,9 @@ def nested():
 
 @fault("divide")
 def jagged():
-    torch.nested.nested_tensor([tensor([0.0]), tensor([1.0, 2.0])], layout=torch.jagged).log()  # here
+    torch.nested.nested_tensor(
+        [tensor([0.0]), tensor([1.0, 2.0])], layout=torch.jagged
+    ).log()  # here
 
 
 @fault("invalid", deferred=None)

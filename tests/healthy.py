@@ -56,8 +56,17 @@ def filled_infinities():
     x = torch.rand(3, 3)
     assigned, diagonal = x.clone(), x.clone().fill_diagonal_(inf)
     assigned[0] = inf
-    filled = [assigned, diagonal, torch.where(x > 0.5, x, inf), torch.where(x > 0.5, x, tensor(inf))]
-    filled += [x.masked_fill(x > 0.5, inf), torch.full_like(x, inf), F.pad(x[:2], (0, 0, 1, 0), value=inf)]
+    filled = [
+        assigned,
+        diagonal,
+        torch.where(x > 0.5, x, inf),
+        torch.where(x > 0.5, x, tensor(inf)),
+    ]
+    filled += [
+        x.masked_fill(x > 0.5, inf),
+        torch.full_like(x, inf),
+        F.pad(x[:2], (0, 0, 1, 0), value=inf),
+    ]
     return (torch.stack(filled).transpose(1, 2).contiguous()[:, [0, 2]] * 2 + 1).half().sum(1)
 
 
@@ -133,7 +142,10 @@ def forbidden_transitions_in_a_parameter():
 def _scaled_training(**options):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     device = model[0].weight.device.type
-    optimizer, scaler = torch.optim.Adam(model.parameters(), **options), torch.amp.GradScaler(device, 2.0**20)
+    optimizer, scaler = (
+        torch.optim.Adam(model.parameters(), **options),
+        torch.amp.GradScaler(device, 2.0**20),
+    )
     for _ in range(10):
         optimizer.zero_grad()
         for _ in range(2):
@@ -172,7 +184,9 @@ def fast_path_of_attention():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     padding = tensor([[False, False, True], [False, True, True]])
     with torch.no_grad():
-        return nn.TransformerEncoder(layer, 1).eval()(torch.randn(2, 3, 8), src_key_padding_mask=padding)
+        return nn.TransformerEncoder(layer, 1).eval()(
+            torch.randn(2, 3, 8), src_key_padding_mask=padding
+        )
 
 
 @healthy

@@ -53,7 +53,9 @@ def assert_silent_and_unchanged(program, **settings):
 def python(*arguments, cwd=None, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TORCHSETERR"} | variables
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=240)
+    return subprocess.run(
+        command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=240
+    )
 
 
 def write_script(folder, source, name="script.py"):

@@ -30,7 +30,11 @@ def test_the_report():
     assert is_here(event)
     lines = str(event).splitlines()
     assert lines[0] == "NaN encountered in torch.Tensor.add"
-    assert lines[1].split(maxsplit=2) == ["at", f"test_actions.py:{event.lineno}", "return x + torch.nan  # here"]
+    assert lines[1].split(maxsplit=2) == [
+        "at",
+        f"test_actions.py:{event.lineno}",
+        "return x + torch.nan  # here",
+    ]
     assert lines[2] == "  module  1.1 (Poisoned)"
     assert lines[3] == "  result  float32[2, 3] on cpu: 6 of 6 are NaN, first at [0, 0]"
     assert lines[4].startswith("  input   float32[2, 3], finite, ")
@@ -75,7 +79,11 @@ def optimizer_step():
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise keeps its own frame")
 @pytest.mark.parametrize(
     "program",
-    [lambda: torch.zeros(1).log(), lambda: torch.zeros(1, requires_grad=True).sqrt().backward(), optimizer_step],
+    [
+        lambda: torch.zeros(1).log(),
+        lambda: torch.zeros(1, requires_grad=True).sqrt().backward(),
+        optimizer_step,
+    ],
 )
 def test_the_traceback_has_none_of_our_frames(program):
     with pytest.raises(NumericalError) as caught, errstate(all="raise"):
@@ -134,12 +142,23 @@ def test_a_handler_that_raises_leaves_checking_on(error):
         raise error
 
     with errstate(all="call", call=handler):
-        for program in (optimizer_step, torch.zeros(1, requires_grad=True).sqrt().backward, torch.zeros(1).log):
+        for program in (
+            optimizer_step,
+            torch.zeros(1, requires_grad=True).sqrt().backward,
+            torch.zeros(1).log,
+        ):
             with pytest.raises(error):
                 program()
 
 
-@pytest.mark.parametrize("program", [lambda: torch.zeros(2, requires_grad=True).sqrt().sum().backward(), lambda: torch.ones(1).std(), optimizer_step])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: torch.zeros(2, requires_grad=True).sqrt().sum().backward(),
+        lambda: torch.ones(1).std(),
+        optimizer_step,
+    ],
+)
 @pytest.mark.filterwarnings("ignore")
 def test_an_interrupt_anywhere_in_the_judge_leaves_all_in_order(program):
     def interrupt_at(count):

@@ -50,7 +50,11 @@ def trapped(x, scale):
 def test_a_broadcast_operand_keeps_its_healthy_terms(reentrant):
     x, scale = tensor([0.0, 2.0], requires_grad=True), tensor(3.0, requires_grad=True)
     with nansafe():
-        loss = trapped(x, scale) if reentrant is None else checkpoint(trapped, x, scale, use_reentrant=reentrant)
+        loss = (
+            trapped(x, scale)
+            if reentrant is None
+            else checkpoint(trapped, x, scale, use_reentrant=reentrant)
+        )
         loss.backward()
     assert_identical((x.grad, scale.grad), (tensor([0.0, 1.5]), tensor(2.0).log()))
 
@@ -72,7 +76,10 @@ def test_a_gradient_that_really_is_infinite_stays_and_is_reported():
 
 
 def test_healthy_gradients_are_identical():
-    model, x = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, activation="gelu"), torch.randn(3, 2, 8)
+    model, x = (
+        nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, activation="gelu"),
+        torch.randn(3, 2, 8),
+    )
 
     def gradients():
         return torch.autograd.grad(model(x).tanh().square().sum(), list(model.parameters()))

@@ -46,16 +46,25 @@ def test_without_a_policy_only_markers_check(pytester):
     pytester.runpytest_subprocess().assert_outcomes(passed=6, failed=1)
 
 
-@pytest.mark.parametrize("arguments", [["--torchseterr= Raise"], ["-o", "torchseterr=inf=raise", "-n1"]])
+@pytest.mark.parametrize(
+    "arguments", [["--torchseterr= Raise"], ["-o", "torchseterr=inf=raise", "-n1"]]
+)
 def test_a_policy_covers_tests_and_fixtures_and_is_summed_up(pytester, arguments):
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_subprocess(*arguments)
     result.assert_outcomes(passed=3, failed=3, errors=1)
-    result.stdout.fnmatch_lines(["*3 x *.py:5: divide by zero*first in*test_fault", "*1 x *Tensor.div, first in*test_swallows"])
+    result.stdout.fnmatch_lines(
+        [
+            "*3 x *.py:5: divide by zero*first in*test_fault",
+            "*1 x *Tensor.div, first in*test_swallows",
+        ]
+    )
 
 
 def test_unused_it_does_not_import_torch(pytester):
-    pytester.makepyfile("import sys\ndef test(): assert 'torchseterr._pytest_plugin' in sys.modules and 'torch' not in sys.modules")
+    pytester.makepyfile(
+        "import sys\ndef test(): assert 'torchseterr._pytest_plugin' in sys.modules and 'torch' not in sys.modules"
+    )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 

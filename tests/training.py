@@ -24,7 +24,11 @@ def batch(index, fault=None):
     if fault == "data":
         x[2, 1] = torch.nan
     level = {"forward": -1.0, "backward": 0.0}.get(fault, 1.0)
-    return {"x": x, "level": torch.tensor(level), "gain": torch.tensor(1e25 if fault == "optimizer" else 1.0)}
+    return {
+        "x": x,
+        "level": torch.tensor(level),
+        "gain": torch.tensor(1e25 if fault == "optimizer" else 1.0),
+    }
 
 
 class Run:
@@ -45,9 +49,17 @@ class Run:
 
     def state(self):
         groups = [each for each in self.objects if isinstance(each, torch.optim.Optimizer)]
-        tensors = [self.model.state_dict(), [each.state_dict()["state"] for each in groups], torch.get_rng_state()]
+        tensors = [
+            self.model.state_dict(),
+            [each.state_dict()["state"] for each in groups],
+            torch.get_rng_state(),
+        ]
         others = [each.state_dict() for each in self.objects[2:] if each not in groups]
-        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, tensors), repr(others), self.optimizer.param_groups[0]["lr"]
+        return (
+            torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, tensors),
+            repr(others),
+            self.optimizer.param_groups[0]["lr"],
+        )
 
 
 def assert_same_state(actual, expected):

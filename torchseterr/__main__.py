@@ -23,7 +23,9 @@ def main() -> int:
     run.add_argument("--policy", default="raise", help="as in TORCHSETERR (default: raise)")
     run.add_argument("--report", type=Path, metavar="FILE", help="write events to .html or .json")
     run.add_argument("--ranges", action="store_true", help="add each module's range to the report")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     replay = commands.add_parser("replay", help="run a bundle's failing call again")
     replay.add_argument("file", type=Path)
@@ -52,7 +54,7 @@ def _checked_command(options: argparse.Namespace) -> list[str]:
         format_of(options.report)
         options.report = options.report.expanduser().absolute()
         options.report.parent.mkdir(parents=True, exist_ok=True)
-    return argv  # type: ignore[no-any-return]
+    return argv
 
 
 def _run(argv: list[str], options: argparse.Namespace) -> int:
@@ -95,7 +97,9 @@ def _execute(target: str, *, is_module: bool) -> None:
 def _own_part(error: Exception) -> TracebackType | None:
     """The traceback as Python would show it, without our frames and runpy's on top."""
     entry = error.__traceback__
-    while entry and (entry.tb_frame.f_globals is globals() or entry.tb_frame.f_globals is vars(runpy)):
+    while entry and (
+        entry.tb_frame.f_globals is globals() or entry.tb_frame.f_globals is vars(runpy)
+    ):
         entry = entry.tb_next
     return entry
 

@@ -16,7 +16,7 @@ from ._judge.fault import Fault
 #: Each is told of every event that is acted on, in any thread.
 LISTENERS: list[Callable[[Event], None]] = []
 
-_collected: ContextVar[list[Fault] | None] = ContextVar("torchseterr faults", default=None)
+COLLECTED: ContextVar[list[Fault] | None] = ContextVar("torchseterr faults", default=None)
 _shown: dict[tuple[object, ...], dict[Any, Any]] = {}
 
 
@@ -32,19 +32,15 @@ handling = _Handling()
 def collecting(faults: list[Fault] | None = None) -> Iterator[list[Fault]]:
     """Gathers faults instead of acting on them, while a step or a graph is run again."""
     faults = [] if faults is None else faults
-    token = _collected.set(faults)
+    token = COLLECTED.set(faults)
     try:
         yield faults
     finally:
-        _collected.reset(token)
+        COLLECTED.reset(token)
 
 
-def collector() -> list[Fault] | None:
-    return _collected.get()
-
-
-def report(faults: Iterable[Fault], into: list[Fault] | None = None) -> None:
-    into = collector() if into is None else into
+def report(faults: Iterable[Fault]) -> None:
+    into = COLLECTED.get()
     for fault in faults:
         if into is not None:
             into.append(fault)

@@ -4,10 +4,10 @@ from typing import Any, TypedDict
 
 from typing_extensions import Never, Unpack
 
+from ._categories import Action, expand
 from ._intercept.install import settle, synchronise, synchronise_default
 from ._policy import scopes
 from ._policy.allowlist import Entries, as_entries, compile_rules
-from ._policy.categories import Action, expand
 from ._policy.settings import Change, Handler
 from ._scoping import Scoped
 

@@ -2,10 +2,10 @@
 
 import linecache
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ._policy.categories import KINDS
+from ._categories import KINDS
 
 Phase = Literal["forward", "backward", "optimizer"]
 
@@ -138,10 +138,12 @@ class Event:
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
 
         def summary(stored: dict[str, Any]) -> Summary:
-            return Summary(**stored | {"shape": tuple(stored["shape"])})
+            return replace(Summary(**stored), shape=tuple(stored["shape"]))
 
-        tuples = {key: tuple(fields[key]) for key in ("index", "caller") if fields[key] is not None}
-        nested = {
+        tuples: dict[str, Any] = {
+            key: tuple(fields[key]) for key in ("index", "caller") if fields[key] is not None
+        }
+        nested: dict[str, Any] = {
             "result": fields["result"] and summary(fields["result"]),
             "operands": tuple(map(summary, fields["operands"])),
         }

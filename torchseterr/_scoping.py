@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
+from ._actions import report
 from ._event import NumericalError
 from ._intercept.install import settle, synchronise
 from ._judge.backlog import drain
 from ._judge.fault import serials
-from ._actions import report
 from ._policy import scopes
 from ._policy.settings import Change
 from ._site.tracebacks import end_at_the_call
@@ -41,7 +41,9 @@ class Scoped:
         since = scopes.leave(self)
         try:
             # Within a deferred scope, the end of an inner one is no reason to wait for the device.
-            if since is not None and (not scopes.current().deferred or "deferred" in self._change.fields):
+            if since is not None and (
+                not scopes.current().deferred or "deferred" in self._change.fields
+            ):
                 settle(since)
         except NumericalError as late:
             if error is None:  # or else it would replace the program's own exception

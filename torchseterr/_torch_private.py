@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
+
+#: An autograd node. torch's stubs for these lack `variable`, and take `metadata` for a method.
+Node: TypeAlias = Any
 
 
 def require(path: str, root: object = torch) -> Any:
@@ -44,8 +46,8 @@ _set_grad_enabled = require("_C._set_grad_enabled")
 next_sequence_number: Callable[[], int] = require("autograd._get_sequence_nr")
 running_node: Callable[[], Node] = require("_C._current_autograd_node")
 graph_task: Callable[[], int] = require("_C._current_graph_task_id")
-AccumulateGrad: type = require("_C._functions.AccumulateGrad")
-PythonNode: type = require("autograd.function.BackwardCFunction")
+AccumulateGrad: Any = require("_C._functions.AccumulateGrad")
+PythonNode: Any = require("autograd.function.BackwardCFunction")
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 saved_tensor_hooks = require("_C._autograd._top_saved_tensors_default_hooks")
 forward_ad: Any = require("autograd.forward_ad")
@@ -133,6 +135,10 @@ def keep_from_dynamo(function: Callable[..., Any]) -> None:
 
 def compiler_entry() -> tuple[type, str]:
     return require("OutputGraph", sys.modules[COMPILER_MODULE]), "call_user_compiler"
+
+
+def dynamo_is_imported() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def compiled_autograd_is_on() -> bool:

@@ -39,7 +39,9 @@ def test_the_failing_call_recurs_without_the_users_code(tmp_path, fault):
         lambda: torch.full((20_000,), 3e38).mul_(2),
         lambda: torch.ones(2).half().__setitem__((..., slice(1)), torch.tensor([1e6])),
         lambda: 1 / torch.zeros(1),
-        torch.autocast("cpu", torch.float16)(lambda: torch.nn.functional.linear(*torch.full((2, 1, 1), 300.0))),
+        torch.autocast("cpu", torch.float16)(
+            lambda: torch.nn.functional.linear(*torch.full((2, 1, 1), 300.0))
+        ),
     ],
 )
 def test_any_form_of_call_recurs(tmp_path, program):
@@ -106,7 +108,9 @@ def test_a_wrong_file_gets_a_clear_error_and_runs_nothing(tmp_path):
         with pytest.raises(ValueError, match=words):
             load_bundle(path)
     for name in ("os.mkdir", "torch.save", "torch.load", "torch.from_file", "torch.Tensor.apply_"):
-        torch.save(stored | {"call": stored["call"] | {"function": name, "args": [str(sprung)]}}, path)
+        torch.save(
+            stored | {"call": stored["call"] | {"function": name, "args": [str(sprung)]}}, path
+        )
         with pytest.raises(ValueError, match="not one of torch's own numerical ops"):
             replay(load_bundle(path))
     path.write_bytes(whole[:-100])

@@ -144,7 +144,10 @@ def test_a_run_that_skips_ends_as_one_that_never_saw_the_batch(kind):
 def test_skips_that_do_not_stop_end_in_an_error():
     run = Run()
     step = guard(*run.objects, on_fault="skip")(run.step)
-    with pytest.warns(NumericalWarning) as shown, pytest.raises(NumericalError, match="were all skipped"):
+    with (
+        pytest.warns(NumericalWarning) as shown,
+        pytest.raises(NumericalError, match="were all skipped"),
+    ):
         for index in range(50):
             step(batch(index, "forward"))
     assert len(shown) == 10
@@ -168,16 +171,23 @@ def test_a_fault_after_the_first_update_does_not_repeat_it():
     event = fault_of(guard(*run.objects)(two_phases), run, batch(0), batch(1, "forward"))
     assert event.module == "gate"
     assert "the parameters have changed" in event.note
-    torch.testing.assert_close(list(run.model.parameters()), list(expected.model.parameters()), rtol=0, atol=0)
+    torch.testing.assert_close(
+        list(run.model.parameters()), list(expected.model.parameters()), rtol=0, atol=0
+    )
 
 
 def test_inference_and_buffers():
     run = Run()
-    predict = guard(run.model)(torch.inference_mode()(lambda batch: {"score": run.model(batch).item()}))
+    predict = guard(run.model)(
+        torch.inference_mode()(lambda batch: {"score": run.model(batch).item()})
+    )
     assert isinstance(predict(batch(0))["score"], float)
     assert fault_of(predict, batch(0, "forward")).module == "gate"
     norm = nn.BatchNorm1d(1).half()
-    assert fault_of(guard(norm)(norm), torch.tensor([[-2e3], [2e3]]).half()).result.name == "running_var"
+    assert (
+        fault_of(guard(norm)(norm), torch.tensor([[-2e3], [2e3]]).half()).result.name
+        == "running_var"
+    )
     assert norm.running_var.item() == 1
 
 
@@ -193,7 +203,9 @@ def test_masks_and_allowed_faults_go_through():
 def test_a_fault_that_does_not_recur_is_not_passed_over():
     run, calls = Run(), itertools.count()
     before = run.state()
-    event = fault_of(guard(*run.objects)(lambda: run.step(batch(0, None if next(calls) else "backward"))))
+    event = fault_of(
+        guard(*run.objects)(lambda: run.step(batch(0, None if next(calls) else "backward")))
+    )
     assert "nondeterministic" in event.why
     assert event.operands[0].name == "body.0.weight.grad"
     assert_same_state(run.state(), before)
@@ -217,7 +229,9 @@ def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most():
             step(data)
     with torch.profiler.profile() as unguarded:
         run.step(data)
-    items = [sum(e.name == "aten::_local_scalar_dense" for e in p.events()) for p in (profile, unguarded)]
+    items = [
+        sum(e.name == "aten::_local_scalar_dense" for e in p.events()) for p in (profile, unguarded)
+    ]
     assert (modes, items[0]) == ([], items[1])
     assert 0 < tolist.call_count <= 2
 

@@ -45,7 +45,10 @@ def stepper(model, fault):
 
 
 def weights(model):
-    return [(p.to_local() if isinstance(p, DTensor) else p).detach().tolist() for p in model.parameters()]
+    return [
+        (p.to_local() if isinstance(p, DTensor) else p).detach().tolist()
+        for p in model.parameters()
+    ]
 
 
 def train(wrap, fault):
@@ -92,7 +95,9 @@ PROGRAMS = {
     "all_reduce": all_reduce,
     "async": lambda fault: all_reduce(fault, True),
     "all_gather": all_gather,
-    "functional": lambda fault: (functional.all_reduce(local(fault).sqrt(), "sum", MESH) + 1).tolist(),
+    "functional": lambda fault: (
+        functional.all_reduce(local(fault).sqrt(), "sum", MESH) + 1
+    ).tolist(),
 }
 
 
@@ -106,7 +111,10 @@ def observe(program, fault, checked):
     return {
         "result": repr(result),
         "collectives": dist.group.WORLD._get_sequence_number_for_group() - before,
-        "events": [{"op": e.op, "phase": e.phase, "rank": e.rank, "why": e.why, "module": e.module} for e in events],
+        "events": [
+            {"op": e.op, "phase": e.phase, "rank": e.rank, "why": e.why, "module": e.module}
+            for e in events
+        ],
     }
 
 
@@ -125,7 +133,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=RANK, world_size=2)
     MESH = init_device_mesh("cpu", (2,))
     observed = {
-        name: [observe(program, fault, checked) for fault in (False, True) for checked in (False, True)]
+        name: [
+            observe(program, fault, checked) for fault in (False, True) for checked in (False, True)
+        ]
         for name, program in PROGRAMS.items()
     }
     observed["guard"] = [observe(guarded, fault, False) for fault in (False, "forward", "backward")]

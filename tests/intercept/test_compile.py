@@ -21,7 +21,9 @@ class Model(nn.Module):
 
     def forward(self, x):
         logits = self.head(self.layers[1](x * self.scale))
-        return logits.masked_fill(torch.eye(4, dtype=torch.bool), -torch.inf), logits.square().mean()
+        return logits.masked_fill(
+            torch.eye(4, dtype=torch.bool), -torch.inf
+        ), logits.square().mean()
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +53,11 @@ def test_it_stays_compiled_with_the_same_results(backend):
         torch.manual_seed(0)
         model, counter = Model(), CompileCounterWithBackend(backend)
         compiled = torch.compile(model, backend=counter, fullgraph=True)
-        return [train(compiled, model, spoiled(1)) for _ in range(3)], counter.frame_count, counter.op_count
+        return (
+            [train(compiled, model, spoiled(1)) for _ in range(3)],
+            counter.frame_count,
+            counter.op_count,
+        )
 
     assert_identical(errstate(all="raise")(run)(), run())
 
@@ -78,7 +84,10 @@ def test_a_model_that_was_compiled_before_checking_began():
     compiled = torch.compile(lambda x: model(x), backend="aot_eager")
     compiled(spoiled(1))
     assert first_event(lambda: compiled(spoiled(-1))).module == "layers.1.0"
-    assert first_event(lambda: compiled(spoiled(-1)), all="raise", allow=["head"]).module == "layers.1.0"
+    assert (
+        first_event(lambda: compiled(spoiled(-1)), all="raise", allow=["head"]).module
+        == "layers.1.0"
+    )
     model.head[0].reset_running_stats()
     with errstate(all="raise", allow=[Root]):
         compiled(spoiled(-1))[1] + 1
@@ -103,7 +112,9 @@ def test_a_log_of_zero_is_not_taken_for_a_mask():
     compiled = torch.compile(lambda x: x.log(), backend="aot_eager")
     with errstate(all="raise"):
         for _ in range(2):
-            with pytest.raises(NumericalError, match="divide by zero encountered in torch.Tensor.log"):
+            with pytest.raises(
+                NumericalError, match="divide by zero encountered in torch.Tensor.log"
+            ):
                 compiled(torch.tensor([0.0, 1.0]))
 
 
@@ -118,7 +129,11 @@ def test_a_fault_that_eager_mode_does_not_have_is_the_graphs_own():
 
 def test_a_checkpoint_inside_the_graph():
     root = Root()
-    compiled = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(root, x * 2, use_reentrant=False).sum(), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(
+        lambda x: torch.utils.checkpoint.checkpoint(root, x * 2, use_reentrant=False).sum(),
+        backend="aot_eager",
+        fullgraph=True,
+    )
     assert is_here(first_event(lambda: compiled(torch.zeros(1, requires_grad=True)).backward()))
 
 

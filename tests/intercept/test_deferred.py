@@ -36,7 +36,13 @@ def busy_forward(model):
 
 
 def network(depth):
-    return nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True))))
+    return nn.Sequential(
+        *(
+            m
+            for _ in range(depth)
+            for m in (nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True))
+        )
+    )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -67,7 +73,12 @@ def test_a_training_step_takes_the_same_few_reads_at_any_depth():
 
 @pytest.mark.parametrize(
     "drain",
-    [lambda x: x.item(), print, lambda x: torch.ones(1, requires_grad=True).mul(2).backward(), lambda x: errstate(deferred=False).__enter__()],
+    [
+        lambda x: x.item(),
+        print,
+        lambda x: torch.ones(1, requires_grad=True).mul(2).backward(),
+        lambda x: errstate(deferred=False).__enter__(),
+    ],
 )
 def test_drain_points(drain):
     with errstate(all="raise", deferred=True):

@@ -15,8 +15,12 @@ pytestmark = pytest.mark.xdist_group("ranks")
 def ranks(tmp_path_factory):
     store = tmp_path_factory.mktemp("gloo") / "store"
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda rank: python(Path(__file__).with_name("ranks.py"), rank, store), (0, 1)))
-    assert [result.returncode for result in results] == [0, 0], [result.stderr for result in results]
+        results = list(
+            pool.map(lambda rank: python(Path(__file__).with_name("ranks.py"), rank, store), (0, 1))
+        )
+    assert [result.returncode for result in results] == [0, 0], [
+        result.stderr for result in results
+    ]
     return [json.loads(result.stdout.splitlines()[-1]) for result in results]
 
 

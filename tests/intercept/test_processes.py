@@ -7,10 +7,17 @@ FAULT = "import torch; print(torch.zeros(1).log())"
 
 
 def test_the_variable_needs_no_change_to_the_program():
-    assert python("-c", FAULT).stdout == python("-c", FAULT, TORCHSETERR=" 0").stdout == "tensor([-inf])\n"
+    assert (
+        python("-c", FAULT).stdout
+        == python("-c", FAULT, TORCHSETERR=" 0").stdout
+        == "tensor([-inf])\n"
+    )
     result = python("-c", FAULT, TORCHSETERR=" Raise ")
     assert result.returncode == 1
-    assert "torchseterr.NumericalError: divide by zero encountered in torch.Tensor.log" in result.stderr
+    assert (
+        "torchseterr.NumericalError: divide by zero encountered in torch.Tensor.log"
+        in result.stderr
+    )
 
 
 def test_the_variable_survives_our_being_imported_first_and_reaches_threads():

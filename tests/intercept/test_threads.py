@@ -2,7 +2,6 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 from support import first_event, is_here, python, write_script
 from torch.utils.checkpoint import checkpoint

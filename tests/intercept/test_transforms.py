@@ -57,7 +57,9 @@ def test_a_transform_is_unchanged_and_names_a_forward_fault(name, deferred):
     assert_silent_and_unchanged(lambda: ALL[name](torch.rand(2, 3) + 1), deferred=deferred)
     with events(deferred=deferred) as found:
         ALL[name](torch.tensor([[1.0, -1.0, 1.0]] * 2))
-    assert [(event.category, event.phase, is_here(event)) for event in found] == [("invalid", "forward", True)]
+    assert [(event.category, event.phase, is_here(event)) for event in found] == [
+        ("invalid", "forward", True)
+    ]
 
 
 @pytest.mark.parametrize("name", DIFFERENTIATING)
@@ -105,7 +107,7 @@ def test_other_modes_see_the_same_calls_and_hide_no_fault(mode, ours_first, valu
     with mode() as alone:
         small_step(value)
     other, ours = mode(), events()
-    with (ours if ours_first else other) as a, (other if ours_first else ours) as b:
+    with ours if ours_first else other as a, other if ours_first else ours as b:
         small_step(value)
     assert other.calls == alone.calls
     assert [is_here(event) for event in (a if ours_first else b)] == [True] * (value <= 0)
@@ -136,10 +138,16 @@ def test_set_default_device():
 
 TRACERS = {
     "export": lambda model, x: torch.export.export(model, (x,)).graph_module.code,
-    "strict_export": lambda model, x: torch.export.export(model, (x,), strict=True).graph_module.code,
+    "strict_export": lambda model, x: (
+        torch.export.export(model, (x,), strict=True).graph_module.code
+    ),
     "make_fx": lambda model, x: make_fx(model)(x).code,
-    "jit_trace": lambda model, x: [n.kind() for n in torch.jit.trace(model, x).inlined_graph.nodes()],
-    "jit_script": lambda model, x: [n.kind() for n in torch.jit.script(model).inlined_graph.nodes()],
+    "jit_trace": lambda model, x: [
+        n.kind() for n in torch.jit.trace(model, x).inlined_graph.nodes()
+    ],
+    "jit_script": lambda model, x: [
+        n.kind() for n in torch.jit.script(model).inlined_graph.nodes()
+    ],
     "symbolic_trace": lambda model, x: torch.fx.symbolic_trace(model).code,
 }
 
@@ -177,7 +185,11 @@ def test_off_nothing_is_installed():
         return [dict(vars(owner)) for owner in owners], type(torch.overrides)
 
     before = attributes()
-    for scope, same in ((nullcontext(), True), (errstate(all="ignore"), True), (errstate(all="warn"), False)):
+    for scope, same in (
+        (nullcontext(), True),
+        (errstate(all="ignore"), True),
+        (errstate(all="warn"), False),
+    ):
         with scope:
             assert (attributes() == before) == same
     assert attributes() == before

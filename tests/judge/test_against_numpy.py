@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from support import events
 
 UNARY = "exp exp2 expm1 log log2 log10 log1p sqrt square reciprocal arcsin arccos arctanh arccosh sinh cosh tan".split()
-BINARY = "add subtract multiply divide power hypot logaddexp arctan2 fmod remainder floor_divide".split()
+BINARY = (
+    "add subtract multiply divide power hypot logaddexp arctan2 fmod remainder floor_divide".split()
+)
 TORCH_NAMES = {"power": "pow"}
 KINDS = {"divide by zero": "divide", "overflow": "over", "invalid value": "invalid"}
 
@@ -28,22 +30,35 @@ def floats(width):
 @pytest.mark.parametrize("name", UNARY + BINARY)
 @given(data=st.data())
 def test_same_category_as_numpy(name, width, data):
-    arrays = [np.array([data.draw(floats(width))], f"float{width}") for _ in range(1 + (name in BINARY))]
+    arrays = [
+        np.array([data.draw(floats(width))], f"float{width}") for _ in range(1 + (name in BINARY))
+    ]
     expected = []
-    with np.errstate(all="call", under="ignore", call=lambda kind, flag: expected.append(KINDS[kind])):
+    with np.errstate(
+        all="call", under="ignore", call=lambda kind, flag: expected.append(KINDS[kind])
+    ):
         theirs = getattr(np, name)(*arrays)
     with events() as found:
         ours = getattr(torch, TORCH_NAMES.get(name, name))(*map(torch.from_numpy, arrays)).numpy()
     if np.isfinite(ours).all():  # numpy also flags steps on the way to a finite result
         assert found == []
-    elif np.array_equal(ours, theirs, equal_nan=True):  # or else the kernels differ, not the verdicts
+    elif np.array_equal(
+        ours, theirs, equal_nan=True
+    ):  # or else the kernels differ, not the verdicts
         assert [event.category for event in found] == expected[:1]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_underflow_as_in_numpy(dtype):
     tiny = np.finfo(dtype).tiny
-    for name, values in [("exp", [-2000]), ("exp", [-1]), ("multiply", [tiny, tiny]), ("multiply", [tiny, 0]), ("divide", [tiny, 3]), ("subtract", [1, 1])]:
+    for name, values in [
+        ("exp", [-2000]),
+        ("exp", [-1]),
+        ("multiply", [tiny, tiny]),
+        ("multiply", [tiny, 0]),
+        ("divide", [tiny, 3]),
+        ("subtract", [1, 1]),
+    ]:
         arrays, expected = [np.array([value], dtype) for value in values], []
         with np.errstate(under="call", call=lambda kind, flag, seen=expected: seen.append("under")):
             getattr(np, name)(*arrays)
@@ -73,21 +88,30 @@ INTEGER_OPS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str
+)
 @pytest.mark.parametrize("name", INTEGER_OPS)
 @given(data=st.data())
 def test_wraparound_as_python_sees_it(name, dtype, data):
     info = torch.iinfo(dtype)
-    integers = st.sampled_from([info.min, info.max, 0, 1, info.max // 2 + 1]) | st.integers(info.min, info.max)
+    integers = st.sampled_from([info.min, info.max, 0, 1, info.max // 2 + 1]) | st.integers(
+        info.min, info.max
+    )
     a, b = data.draw(integers), data.draw(integers)
     ours, exact = INTEGER_OPS[name]
     with events() as found:
         ours(torch.tensor([a], dtype=dtype), torch.tensor([b], dtype=dtype))
-    assert [event.category for event in found] == ["over"] * (not info.min <= exact(a, b) <= info.max)
+    assert [event.category for event in found] == ["over"] * (
+        not info.min <= exact(a, b) <= info.max
+    )
 
 
 @pytest.mark.parametrize("target", [torch.uint8, torch.int8, torch.int32, torch.int64], ids=str)
-@given(value=st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from([2.0**63, -(2.0**63), 127.9, -1.0]))
+@given(
+    value=st.floats(allow_nan=False, allow_infinity=False)
+    | st.sampled_from([2.0**63, -(2.0**63), 127.9, -1.0])
+)
 def test_a_cast_is_out_of_range_as_python_sees_it(target, value):
     with events() as found:
         torch.tensor([value], dtype=torch.float64).to(target)

@@ -83,7 +83,9 @@ both_ways = pytest.mark.parametrize("deferred", [False, True])
 
 
 @both_ways
-@pytest.mark.parametrize("name", ["selected", "filled", "indexed", "replaced", "unused", "buckets", "log_probabilities"])
+@pytest.mark.parametrize(
+    "name", ["selected", "filled", "indexed", "replaced", "unused", "buckets", "log_probabilities"]
+)
 def test_forgiven(library, name, deferred):
     with errstate(all="raise", deferred=deferred):
         result = getattr(library, name)(X) + 1
@@ -91,7 +93,9 @@ def test_forgiven(library, name, deferred):
 
 
 @both_ways
-@pytest.mark.parametrize("name", ["summed", "half_selected", "clamped_overflow", "garbage_used", "entropy"])
+@pytest.mark.parametrize(
+    "name", ["summed", "half_selected", "clamped_overflow", "garbage_used", "entropy"]
+)
 def test_reported_once_at_the_birth(library, name, deferred):
     with events(deferred=deferred) as found:
         getattr(library, name)(X) + 1
@@ -100,7 +104,9 @@ def test_reported_once_at_the_birth(library, name, deferred):
     assert event.caller[0] == __file__
 
 
-@pytest.mark.parametrize("use", [repr, torch.isnan, lambda y: y[1], lambda y: y.nan_to_num(), lambda y: y.tolist()])
+@pytest.mark.parametrize(
+    "use", [repr, torch.isnan, lambda y: y[1], lambda y: y.nan_to_num(), lambda y: y.tolist()]
+)
 def test_any_call_from_the_users_code_reports_it(library, use):
     with errstate(all="raise"):
         held = library.inverse(X)
@@ -134,7 +140,11 @@ def test_a_log_of_zero_counts_once_it_does_harm(library):
         logs = library.log(X)
         assert (logs + 1).exp().isfinite().all()
     x = X.clone().requires_grad_()
-    for harm in (lambda: -library.log(X), lambda: library.log(X) * X, lambda: library.log(x).sum().backward()):
+    for harm in (
+        lambda: -library.log(X),
+        lambda: library.log(X) * X,
+        lambda: library.log(x).sum().backward(),
+    ):
         event = first_event(harm)
         assert (event.category, event.phase, is_here(event)) == ("divide", "forward", True)
 
@@ -143,5 +153,7 @@ def test_gradient_clipping_does_not_hide_an_overflow():
     weight = torch.nn.Parameter(torch.ones(2))
     weight.grad = torch.full((2,), 1e30)
     for foreach in (False, True):
-        event = first_event(lambda f=foreach: torch.nn.utils.clip_grad_norm_([weight], 1.0, foreach=f))
+        event = first_event(
+            lambda f=foreach: torch.nn.utils.clip_grad_norm_([weight], 1.0, foreach=f)
+        )
         assert (event.category, event.filename) == ("over", __file__)

@@ -36,7 +36,12 @@ def test_a_separate_fault_in_the_same_tensor_is_an_event():
         tensor([-1.0, 1.0, 4.0]).sqrt().sub(1).log()
         x = tensor([-1.0, 0.0], requires_grad=True)
         x.sqrt().backward(torch.ones(2))
-    assert [(e.category, e.index) for e in found] == [("invalid", (0,)), ("divide", (1,)), ("invalid", (0,)), ("divide", (1,))]
+    assert [(e.category, e.index) for e in found] == [
+        ("invalid", (0,)),
+        ("divide", (1,)),
+        ("invalid", (0,)),
+        ("divide", (1,)),
+    ]
 
 
 def test_marks_follow_views_and_copies_element_by_element():

@@ -35,7 +35,13 @@ def test_rounding_cancellation_and_randomness_are_no_precision_loss(dtype):
         x = torch.randn(2, 4, 64, 64).to(dtype)
         centred = (x - x.mean()).sum()
         attention = F.scaled_dot_product_attention(x, x, x, dropout_p=0.0)
-        return centred, attention, F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), x @ x, x.softmax(-1)
+        return (
+            centred,
+            attention,
+            F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+            x @ x,
+            x.softmax(-1),
+        )
 
     assert_silent_and_unchanged(program, precision="raise")
 
@@ -46,7 +52,12 @@ def test_rounding_cancellation_and_randomness_are_no_precision_loss(dtype):
         (lambda: tensor([-200.0]).exp(), "forward"),
         (lambda: tensor([1e-10]).half(), "forward"),
         (lambda: tensor([[1e-30]]) @ tensor([[1e-30]]), "forward"),
-        (lambda: (tensor([1e4], dtype=torch.float16, requires_grad=True) * 1e-4 * 1e-4).backward(), "backward"),
+        (
+            lambda: (
+                tensor([1e4], dtype=torch.float16, requires_grad=True) * 1e-4 * 1e-4
+            ).backward(),
+            "backward",
+        ),
     ],
 )
 def test_underflow_is_found_only_when_asked_for(program, phase):

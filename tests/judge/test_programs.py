@@ -10,7 +10,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @each_fault
 def test_a_fault_is_named_at_its_birth(fault, device):
     event = first_event(fault.program)
-    assert (event.category, event.phase, is_here(event)) == (fault.category, fault.phase, True), event
+    assert (event.category, event.phase, is_here(event)) == (fault.category, fault.phase, True), (
+        event
+    )
     assert fault.why is None or fault.why in str(event.why), event
 
 
@@ -23,12 +25,20 @@ def test_one_fault_is_reported_from_one_call(fault, device):
     assert len({event.category for event in found}) == len(found)
 
 
-@pytest.mark.parametrize("fault", [f for f in FAULTY if f.deferred], ids=lambda f: f.program.__name__)
+@pytest.mark.parametrize(
+    "fault", [f for f in FAULTY if f.deferred], ids=lambda f: f.program.__name__
+)
 def test_deferred_checking_names_the_same_call(fault, device):
-    immediate, deferred = first_event(fault.program), first_event(fault.program, all="raise", deferred=True)
+    immediate, deferred = (
+        first_event(fault.program),
+        first_event(fault.program, all="raise", deferred=True),
+    )
     assert deferred.category == fault.deferred
     assert (deferred.op, deferred.location, deferred.module, deferred.phase) == (
-        immediate.op, immediate.location, immediate.module, immediate.phase
+        immediate.op,
+        immediate.location,
+        immediate.module,
+        immediate.phase,
     )
 
 

@@ -21,12 +21,25 @@ MODEL = nn.Sequential(nn.Identity(), nn.Sequential(Log()))
 @pytest.mark.parametrize(
     "entry",
     [
-        torch.log, torch.Tensor.log_, torch.ops.aten.log.default, "log", " LOG ", "torch.log", "Tensor.log",
-        MODEL[1], MODEL[1][0], Log, "1.0", "1", "*.0", f"test_allowlist.py:{LOG_LINE}",
-        f"policy/test_allowlist.py: {LOG_LINE}", f"{__file__}:{LOG_LINE}",
+        torch.log,
+        torch.Tensor.log_,
+        torch.ops.aten.log.default,
+        "log",
+        " LOG ",
+        "torch.log",
+        "Tensor.log",
+        MODEL[1],
+        MODEL[1][0],
+        Log,
+        "1.0",
+        "1",
+        "*.0",
+        f"test_allowlist.py:{LOG_LINE}",
+        f"policy/test_allowlist.py: {LOG_LINE}",
+        f"{__file__}:{LOG_LINE}",
     ],
     ids=range(16),
-)  # fmt: skip
+)
 def test_an_entry_allows_the_fault_and_what_follows_from_it(entry):
     with events(allow=[entry]) as found:
         MODEL(torch.zeros(1)) * 0
@@ -36,7 +49,18 @@ def test_an_entry_allows_the_fault_and_what_follows_from_it(entry):
 
 
 @pytest.mark.parametrize(
-    "entry", [torch.log1p, "exp", MODEL[0], nn.Linear, "0", "1.0.*", "test_allowlist.py:1", f"allowlist.py:{LOG_LINE}", "numpy"]
+    "entry",
+    [
+        torch.log1p,
+        "exp",
+        MODEL[0],
+        nn.Linear,
+        "0",
+        "1.0.*",
+        "test_allowlist.py:1",
+        f"allowlist.py:{LOG_LINE}",
+        "numpy",
+    ],
 )
 def test_an_entry_allows_nothing_else(entry):
     with events(allow=[entry]) as found:
@@ -61,7 +85,9 @@ def test_a_scope_around_the_forward_call_covers_its_backward():
     assert found == []
 
 
-@pytest.mark.parametrize("entry", [torch.distributions, "torch.distributions"], ids=["module", "name"])
+@pytest.mark.parametrize(
+    "entry", [torch.distributions, "torch.distributions"], ids=["module", "name"]
+)
 def test_a_package(entry):
     with events(allow=[entry]) as found:
         torch.distributions.Normal(0.0, 0.0, validate_args=False).log_prob(torch.ones(1)) + 1
@@ -86,9 +112,23 @@ def test_errstate_adds_and_seterrallow_replaces():
 
 
 @pytest.mark.parametrize(
-    "entries", [[3], [None], [""], ["train.py"], ["train.py:x"], ["train.py:0"], ["torch.lgo"], [print], [lambda: 0], [int], {"log": "overflow"}, {"log": []}],
+    "entries",
+    [
+        [3],
+        [None],
+        [""],
+        ["train.py"],
+        ["train.py:x"],
+        ["train.py:0"],
+        ["torch.lgo"],
+        [print],
+        [lambda: 0],
+        [int],
+        {"log": "overflow"},
+        {"log": []},
+    ],
     ids=range(12),
-)  # fmt: skip
+)
 def test_an_entry_that_can_match_nothing_is_an_error(entries):
     with pytest.raises((TypeError, ValueError), match="can match nothing|not a category"):
         errstate(allow=entries)

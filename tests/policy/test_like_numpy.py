@@ -51,9 +51,15 @@ def test_a_bad_action_changes_nothing(lib):
 
 
 def test_raise_and_warn(lib):
-    with lib.errstate(divide="raise"), pytest.raises(FloatingPointError, match="^divide by zero encountered in"):
+    with (
+        lib.errstate(divide="raise"),
+        pytest.raises(FloatingPointError, match="^divide by zero encountered in"),
+    ):
         lib.divide()
-    with lib.errstate(divide="warn"), pytest.warns(RuntimeWarning, match="^divide by zero encountered in") as caught:
+    with (
+        lib.errstate(divide="warn"),
+        pytest.warns(RuntimeWarning, match="^divide by zero encountered in") as caught,
+    ):
         lib.divide()
     assert caught[0].filename == __file__
 
@@ -113,7 +119,9 @@ def test_errstate_decorates(lib):
 def test_settings_belong_to_the_thread(lib):
     seen = []
     lib.seterr(divide="raise")
-    thread = threading.Thread(target=lambda: (seen.append(lib.geterr()["divide"]), lib.seterr(over="log")))
+    thread = threading.Thread(
+        target=lambda: (seen.append(lib.geterr()["divide"]), lib.seterr(over="log"))
+    )
     thread.start()
     thread.join()
     assert seen != ["raise"]

@@ -19,7 +19,12 @@ def test_umbrellas():
     assert raising(all="raise") == {"divide", "over", "invalid", "nan", "inf", "sparse"}
     assert raising(nan="raise") == {"nan", "invalid"}
     assert raising(inf="raise", over="warn") == {"inf", "divide"}
-    assert raising(all="raise", inf="warn", divide="raise") == {"divide", "invalid", "nan", "sparse"}
+    assert raising(all="raise", inf="warn", divide="raise") == {
+        "divide",
+        "invalid",
+        "nan",
+        "sparse",
+    }
     with errstate(under="raise", precision="raise"):
         assert raising(all="warn") == {"under", "precision"}
         assert raising(all="ignore") == set()
@@ -27,9 +32,13 @@ def test_umbrellas():
 
 @pytest.mark.parametrize("function", [seterr, errstate])
 def test_a_mistake_lists_what_is_valid(function):
-    with pytest.raises(ValueError, match="nan='RAISE' is not an action; the actions are ignore, warn"):
+    with pytest.raises(
+        ValueError, match="nan='RAISE' is not an action; the actions are ignore, warn"
+    ):
         function(all="warn", nan="RAISE")
-    with pytest.raises(TypeError, match="'overflow' is not a category; the categories are all, divide"):
+    with pytest.raises(
+        TypeError, match="'overflow' is not a category; the categories are all, divide"
+    ):
         function(all="warn", overflow="raise")
 
 
@@ -87,7 +96,10 @@ def test_decorated_coroutines_and_async_generators():
         ("", {}),
         ("Off", {}),
         (" NaN = Raise , INF=warn,", {"nan": "raise", "inf": "warn"}),
-        ("warn,Allow=log,allow = Enc.*,DEFERRED", {"all": "warn", "allow": ["log", "Enc.*"], "deferred": True}),
+        (
+            "warn,Allow=log,allow = Enc.*,DEFERRED",
+            {"all": "warn", "allow": ["log", "Enc.*"], "deferred": True},
+        ),
     ],
 )
 def test_the_text_form(text, settings):
@@ -111,7 +123,9 @@ def test_a_mistake_in_the_text_is_named(text, words):
         parse(text, "X")
 
 
-WORDS = st.sampled_from(["nan", "ALL", "raise", "Warn", "allow", "deferred", "=", ",", " ", "1", "log"])
+WORDS = st.sampled_from(
+    ["nan", "ALL", "raise", "Warn", "allow", "deferred", "=", ",", " ", "1", "log"]
+)
 
 
 @given(st.lists(WORDS | st.text(max_size=3), max_size=7).map("".join))

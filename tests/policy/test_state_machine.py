@@ -7,7 +7,13 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from torch.overrides import BaseTorchFunctionMode
 
 from torchseterr import NumericalError, errstate, geterr, seterr
@@ -71,7 +77,9 @@ class Machine(RuleBasedStateMachine):
     @rule(action=ACTIONS)
     def run_a_thread_that_never_restores(self, action):
         seen = []
-        thread = threading.Thread(target=lambda: seen.extend([behaviour(), seterr(divide=action), behaviour()]))
+        thread = threading.Thread(
+            target=lambda: seen.extend([behaviour(), seterr(divide=action), behaviour()])
+        )
         thread.start()
         thread.join()
         assert seen[::2] == ["ignore", action]

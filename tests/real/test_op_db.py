@@ -58,7 +58,9 @@ def no_warnings():
 
 def samples(op, dtype, differentiable=False):
     if op.supports_dtype(dtype, "cpu"):
-        backward = differentiable and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+        backward = (
+            differentiable and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+        )
         yield from itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward), 8)
 
 
@@ -73,7 +75,10 @@ def tensors_in(tree):
 
 
 def dense(tree):
-    return [t.detach().to_dense() if t.layout is not torch.strided else t.detach() for t in tensors_in(tree)]
+    return [
+        t.detach().to_dense() if t.layout is not torch.strided else t.detach()
+        for t in tensors_in(tree)
+    ]
 
 
 def run(op, sample, scope):
@@ -85,11 +90,15 @@ def run(op, sample, scope):
         leaves = [t for t in tensors_in(inputs) if t.requires_grad]
         gradients = ()
         if roots and leaves:
-            gradients = torch.autograd.grad(roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True)
+            gradients = torch.autograd.grad(
+                roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True
+            )
     return dense((inputs, outputs, gradients)), torch.get_rng_state(), found
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.complex64, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.complex64, torch.int64], ids=str
+)
 def test_checking_changes_nothing_and_is_silent_on_healthy_samples(op, dtype):
     for sample in samples(op, dtype, differentiable=True):
         try:
@@ -112,7 +121,11 @@ def is_truly_out_of_range(event, op, sample):
         info = torch.iinfo(getattr(torch, event.result.dtype))
         values = sample.input.detach().to(torch.complex128).real.trunc()
         return values.min() < info.min or values.max() > info.max
-    return "the true result is" in event.why and op.name.rpartition(".")[2] in ("prod", "cumprod", "vander")
+    return "the true result is" in event.why and op.name.rpartition(".")[2] in (
+        "prod",
+        "cumprod",
+        "vander",
+    )
 
 
 def test_a_planted_nan_is_reported_by_arithmetic_and_by_no_move(op):
@@ -123,7 +136,9 @@ def test_a_planted_nan_is_reported_by_arithmetic_and_by_no_move(op):
         if not operand.is_floating_point() or op.name in ("linalg.eig", "linalg.eigvals"):
             continue  # LAPACK's eig can crash on NaN
         try:
-            if not all(t.to(torch.complex128).isfinite().all() for t in run(op, sample, errstate)[0]):
+            if not all(
+                t.to(torch.complex128).isfinite().all() for t in run(op, sample, errstate)[0]
+            ):
                 continue
             operand[(0,) * operand.dim()] = torch.nan
             outputs = dense(op(sample.input, *sample.args, **sample.kwargs))

@@ -34,7 +34,9 @@ def flan_loss_in_half():
     return loss
 
 
-@pytest.mark.parametrize("settings", [{"over": "raise"}, {"all": "raise"}, {"all": "raise", "deferred": True}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"over": "raise"}, {"all": "raise"}, {"all": "raise", "deferred": True}], ids=str
+)
 def test_flan_t5_overflow_is_named(flan_loss_in_half, settings):
     assert math.isnan(flan_loss_in_half().item())
     event = first_event(flan_loss_in_half, **settings)
@@ -96,7 +98,9 @@ def test_t5_small_trains_and_generates_silently(dtype):
 def gpt2():
     tokenizer = tf.AutoTokenizer.from_pretrained("distilbert/distilgpt2", padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(["Hello there", "The tower in Paris is very tall"], padding=True, return_tensors="pt")
+    batch = tokenizer(
+        ["Hello there", "The tower in Paris is very tall"], padding=True, return_tensors="pt"
+    )
     return tf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), batch
 
 
@@ -104,10 +108,14 @@ def test_distilgpt2_trains_and_samples_silently():
     def program():
         model, batch = gpt2()
         optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
-        loss = model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss
+        loss = model(
+            **batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+        ).loss
         loss.backward()
         optimizer.step()
-        sampled = model.eval().generate(**batch, do_sample=True, top_k=20, top_p=0.9, max_new_tokens=5)
+        sampled = model.eval().generate(
+            **batch, do_sample=True, top_k=20, top_p=0.9, max_new_tokens=5
+        )
         return loss, sampled, list(model.parameters())
 
     assert_silent_and_unchanged(program)

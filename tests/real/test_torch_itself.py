@@ -11,11 +11,15 @@ from torch import nn
 OPTIMIZERS = [
     (cls, options)
     for cls in vars(torch.optim).values()
-    if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer) and cls is not torch.optim.Optimizer
+    if isinstance(cls, type)
+    and issubclass(cls, torch.optim.Optimizer)
+    and cls is not torch.optim.Optimizer
     for options in ({}, {"foreach": True}, {"fused": True}, {"line_search_fn": "strong_wolfe"})
     if options.keys() <= inspect.signature(cls).parameters.keys()
 ]
-each_optimizer = pytest.mark.parametrize(("cls", "options"), OPTIMIZERS, ids=[f"{c.__name__}{list(o)}" for c, o in OPTIMIZERS])
+each_optimizer = pytest.mark.parametrize(
+    ("cls", "options"), OPTIMIZERS, ids=[f"{c.__name__}{list(o)}" for c, o in OPTIMIZERS]
+)
 
 
 def train(cls, options, spoil=False):
@@ -55,10 +59,23 @@ def arguments(cls):
         D.Wishart: {"df": torch.tensor(5.0), "covariance_matrix": torch.eye(3)},
         D.LKJCholesky: {"dim": 3},
         D.MultivariateNormal: {"loc": torch.zeros(3), "covariance_matrix": torch.eye(3)},
-        D.LowRankMultivariateNormal: {"loc": torch.zeros(3), "cov_factor": torch.rand(3, 1), "cov_diag": torch.ones(3)},
-        D.Independent: {"base_distribution": D.Normal(torch.zeros(3), 1), "reinterpreted_batch_ndims": 1},
-        D.TransformedDistribution: {"base_distribution": D.Normal(0, 1), "transforms": [D.TanhTransform()]},
-        D.MixtureSameFamily: {"mixture_distribution": D.Categorical(torch.tensor([1.0, 0.0])), "component_distribution": D.Normal(torch.zeros(2), 1)},
+        D.LowRankMultivariateNormal: {
+            "loc": torch.zeros(3),
+            "cov_factor": torch.rand(3, 1),
+            "cov_diag": torch.ones(3),
+        },
+        D.Independent: {
+            "base_distribution": D.Normal(torch.zeros(3), 1),
+            "reinterpreted_batch_ndims": 1,
+        },
+        D.TransformedDistribution: {
+            "base_distribution": D.Normal(0, 1),
+            "transforms": [D.TanhTransform()],
+        },
+        D.MixtureSameFamily: {
+            "mixture_distribution": D.Categorical(torch.tensor([1.0, 0.0])),
+            "component_distribution": D.Normal(torch.zeros(2), 1),
+        },
         D.ContinuousBernoulli: {"probs": torch.tensor([0.2, 0.5, 0.9])},
         D.Bernoulli: {"probs": torch.tensor([0.0, 0.5, 1.0])},
         D.Categorical: {"probs": torch.tensor([0.0, 0.5, 0.5])},
@@ -68,15 +85,24 @@ def arguments(cls):
         return special[cls]
     names = inspect.signature(cls).parameters.keys() - {"validate_args", "logits"}
     return {
-        name: torch.tensor(0.7) if name == "temperature" else (torch.rand(3) * 0.8 + 0.1 if name in ("probs", "concentration") else torch.rand(3) * 6 + 0.5).requires_grad_()
+        name: torch.tensor(0.7)
+        if name == "temperature"
+        else (
+            torch.rand(3) * 0.8 + 0.1
+            if name in ("probs", "concentration")
+            else torch.rand(3) * 6 + 0.5
+        ).requires_grad_()
         for name in sorted(names)
     }
 
 
 DISTRIBUTIONS = [
-    cls for cls in vars(D).values()
-    if isinstance(cls, type) and issubclass(cls, D.Distribution) and cls not in (D.Distribution, D.ExponentialFamily)
-]  # fmt: skip
+    cls
+    for cls in vars(D).values()
+    if isinstance(cls, type)
+    and issubclass(cls, D.Distribution)
+    and cls not in (D.Distribution, D.ExponentialFamily)
+]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -84,11 +110,18 @@ DISTRIBUTIONS = [
 def test_a_distribution_is_silent(cls):
     def program():
         distribution = cls(**arguments(cls))
-        sample = distribution.rsample((4,)) if distribution.has_rsample else distribution.sample((4,))
+        sample = (
+            distribution.rsample((4,)) if distribution.has_rsample else distribution.sample((4,))
+        )
         results = [sample, distribution.log_prob(sample)]
         if results[1].requires_grad:
             results[1].sum().backward()
-        for extra in ("entropy", "mean", "variance", lambda: D.kl_divergence(distribution, distribution)):
+        for extra in (
+            "entropy",
+            "mean",
+            "variance",
+            lambda: D.kl_divergence(distribution, distribution),
+        ):
             try:
                 value = getattr(distribution, extra) if isinstance(extra, str) else extra
                 results.append(value() if callable(value) else value)

@@ -51,7 +51,11 @@ LIGHTNING = """
 """
 
 
-@pytest.mark.parametrize(("train", "module"), [(TRAINER, "transformer.h.0.mlp.act"), (LIGHTNING, "net.1")], ids=["transformers", "lightning"])
+@pytest.mark.parametrize(
+    ("train", "module"),
+    [(TRAINER, "transformer.h.0.mlp.act"), (LIGHTNING, "net.1")],
+    ids=["transformers", "lightning"],
+)
 def test_silent_when_healthy_and_a_planted_fault_is_named(tmp_path, train, module):
     result = python(write_script(tmp_path, train + PLANTED), cwd=tmp_path, TORCHSETERR="raise")
     assert "finished 1.0" in result.stdout, result.stderr

@@ -74,12 +74,20 @@ class Page(HTMLParser):
 def test_the_page_in_a_browser(tmp_path):
     training(40, ranges=True).save(tmp_path / "report.html")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom".split()
-    flags += [f"user-data-dir={tmp_path / 'profile'}"] + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags += [f"user-data-dir={tmp_path / 'profile'}"] + ["no-sandbox"] * (
+        hasattr(os, "geteuid") and os.geteuid() == 0
+    )
     command = ["chromium", *(f"--{flag}" for flag in flags), (tmp_path / "report.html").as_uri()]
-    page = Page(subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout)
+    page = Page(
+        subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    )
     assert {"svg", "rect", "mark"} <= page.tags
     assert not {"img", "script", "b", "link"} & page.tags
     assert not {"src", "href", "onerror"} & page.attributes
     assert HOSTILE in page.text
     assert "# </pre><b>bold</b>" in page.text
-    assert page.text.index("First fault") < page.text.index("Events by site") < page.text.index("Headroom")
+    assert (
+        page.text.index("First fault")
+        < page.text.index("Events by site")
+        < page.text.index("Headroom")
+    )

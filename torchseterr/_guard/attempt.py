@@ -1,6 +1,5 @@
 """One run of a guarded step, which is cut short before a bad update."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -10,16 +9,16 @@ import torch
 from torch.optim import Optimizer
 
 from .._actions import collecting
+from .._categories import expand
 from .._event import Summary
 from .._intercept.engine import AFTER_BACKWARD
 from .._intercept.scaler import ON_SCALE
 from .._judge.fault import Fault
-from .._policy.categories import expand
 from .._policy.scopes import current
 from .._policy.settings import Change
 from .._scoping import Scoped
 from .._site.modules import remember
-from .._torch_private import unobserved
+from .._torch_private import dynamo_is_imported, unobserved
 from .screens import Screens
 from .state import Snapshot, State
 
@@ -64,7 +63,10 @@ class Attempt:
         if current().checking:
             with _UNCHECKED:
                 return self.run(step)
-        listening = AFTER_BACKWARD.set(self.screens.after_backward), ON_SCALE.set(self.screens.on_scale)
+        listening = (
+            AFTER_BACKWARD.set(self.screens.after_backward),
+            ON_SCALE.set(self.screens.on_scale),
+        )
         hooks = []
         for optimizer in self.state.optimizers:
             hooks.append(optimizer.register_step_pre_hook(self._before_step))
@@ -96,7 +98,7 @@ class Attempt:
         self._scopes = ExitStack()
         self._scopes.enter_context(collecting(self.faults))
         self._scopes.enter_context(self.checking)
-        if self.first and "torch._dynamo" in sys.modules:
+        if self.first and dynamo_is_imported():
             self._scopes.enter_context(torch.compiler.set_stance("force_eager"))
 
     def _stop_checking(self) -> None:
@@ -158,7 +160,14 @@ class Attempt:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return list(flags)
         modules = self.screens.snapshot.modules
-        ddp = next((m for m in modules if isinstance(getattr(m, "_orig_mod", m), torch.nn.parallel.DistributedDataParallel)), None)
+        ddp = next(
+            (
+                m
+                for m in modules
+                if isinstance(getattr(m, "_orig_mod", m), torch.nn.parallel.DistributedDataParallel)
+            ),
+            None,
+        )
         parameters = self.screens.snapshot.parameters
         if ddp is None and not any(hasattr(each, "device_mesh") for each in parameters):
             return list(flags)

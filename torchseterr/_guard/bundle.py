@@ -22,7 +22,11 @@ from .state import set_random_state
 
 FORMAT, VERSION = "torchseterr bundle", 1
 _TAG = "__torchseterr__"
-_CONSTANTS = {str(each): each for each in vars(torch).values() if isinstance(each, torch.memory_format | torch.layout)}
+_CONSTANTS = {
+    str(each): each
+    for each in vars(torch).values()
+    if isinstance(each, torch.memory_format | torch.layout)
+}
 
 
 class BundleError(ValueError):
@@ -72,7 +76,10 @@ def write_bundle(
 ) -> Path:
     with unobserved():
         states = state and [
-            (_kind(each), each.get_state() if isinstance(each, torch.Generator) else each.state_dict())
+            (
+                _kind(each),
+                each.get_state() if isinstance(each, torch.Generator) else each.state_dict(),
+            )
             for each in state
         ]
         fields |= {"event": asdict(event), "call": call and vars(call), "state": states}
@@ -118,7 +125,11 @@ def _encode(value: Any) -> Any:
     """Only what `weights_only=True` will load."""
     if isinstance(value, Tensor):
         plain = contents(value) if has_own_dispatch(value) else value.detach()
-        return None if plain is None else plain.to("cpu", copy=True).requires_grad_(value.requires_grad)
+        return (
+            None
+            if plain is None
+            else plain.to("cpu", copy=True).requires_grad_(value.requires_grad)
+        )
     if isinstance(value, numpy.generic):
         return _encode(value.item())
     if value is None or type(value) in (bool, int, float, complex, str, bytes, Counter):

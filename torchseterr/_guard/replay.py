@@ -1,9 +1,9 @@
 """Runs a bundle's failing call again, without the user's code."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -45,21 +45,22 @@ def replay(bundle: Bundle) -> Event | None:
     with collecting() as faults, errstate(all="raise"), ExitStack() as stack:
         if dtype := next(iter(call.autocast.values()), None):
             stack.enter_context(torch.autocast(device.type, dtype))
-        returned = function(*args, **kwargs) if not _is_update(call.function) else _update(call.function, kwargs)
+        returned = _as_patched(function)(*args, **kwargs)
         if call.gradients:
             results = results_of(returned, written_by(describe(function), args, kwargs))
-            pairs = [(r, g.to(device)) for r, g in zip(results, call.gradients, strict=True) if g is not None]
+            pairs = [
+                (r, g.to(device))
+                for r, g in zip(results, call.gradients, strict=True)
+                if g is not None
+            ]
             torch.autograd.backward(*zip(*pairs, strict=True))
     return next((f.event for f in faults if f.event.category == bundle.event.category), None)
 
 
-def _is_update(name: str) -> bool:
-    return name.startswith("torch.optim.")
-
-
-def _update(name: str, arguments: dict[str, Any]) -> None:
-    module, _, function = name.rpartition(".")
-    getattr(sys.modules[module], function)(**arguments)  # now, while it is the checked one
+def _as_patched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An optimizer's functional form is replaced while checking is on."""
+    forms = (getattr(module, name) for module, name in functional_forms())
+    return next((each for each in forms if unwrap(each) is unwrap(function)), function)
 
 
 def _look_up(name: str) -> Callable[..., Any]:
@@ -75,11 +76,17 @@ def _functions() -> dict[str, Callable[..., Any]]:
     overridable = torch.overrides.get_overridable_functions().values()
     factories = "arange linspace logspace tensor as_tensor asarray full normal".split()
     candidates = [function for each in overridable for function in each]
-    candidates += [getattr(torch, name) for name in dir(torch) if name in factories or name.startswith("_foreach_")]
+    candidates += [
+        getattr(torch, name)
+        for name in dir(torch)
+        if name in factories or name.startswith("_foreach_")
+    ]
     # In-place forms, and kernels that have no Python override of their own.
     candidates += [getattr(torch.Tensor, name) for name in dir(torch.Tensor) if _is_aten(name)]
     candidates += [getattr(torch, name) for name in dir(torch) if _is_aten(name)]
-    candidates += [getattr(torch.nn.functional, name) for name in dir(torch.nn.functional) if _is_aten(name)]
+    candidates += [
+        getattr(torch.nn.functional, name) for name in dir(torch.nn.functional) if _is_aten(name)
+    ]
     found = {
         display_name(function): function
         for function in candidates

@@ -13,8 +13,8 @@ from .._intercept.optimizers import functional_forms
 from .._judge.value import Value
 from .._ops.arguments import tensors_in
 from .._ops.limits import FLOATS
-from .._screen.contents import computable, contents
-from .._screen.immediate import digests, is_ordinary, read
+from .._screen.contents import computable, contents, is_ordinary
+from .._screen.immediate import digests, read
 from .._site.modules import paths_in
 from .._torch_private import foreach_norm, tables_of, tree_leaves, unobserved, version
 from .state import Snapshot, State
@@ -53,8 +53,12 @@ class Screens:
 
     def at_end(self, returned: Any) -> list[Summary]:
         leaves = [returned] if isinstance(returned, Tensor | float) else tree_leaves(returned)
-        outputs = [torch.tensor(x) if isinstance(x, float) and not math.isfinite(x) else x for x in leaves]
-        bad = self._read([x for x in outputs if isinstance(x, Tensor)], buffers=not self.buffers_seen)
+        outputs = [
+            torch.tensor(x) if isinstance(x, float) and not math.isfinite(x) else x for x in leaves
+        ]
+        bad = self._read(
+            [x for x in outputs if isinstance(x, Tensor)], buffers=not self.buffers_seen
+        )
         # An overflow is the scaler's routine, until no scale is left to cure it.
         if self.overflowed and any(each.get_scale() < 1 for each in self.snapshot.scalers):
             bad += self.overflowed
@@ -92,16 +96,24 @@ class Screens:
                     values.append(grad)
             for half, (parameters, values) in groups.items():
                 self.half |= half  # whose norm is taken in float32, so that it does not overflow
-                self.norms.append((parameters, foreach_norm(values, 2, torch.float32 if half else None)))
+                self.norms.append(
+                    (parameters, foreach_norm(values, 2, torch.float32 if half else None))
+                )
 
     def _read(self, outputs: list[Tensor], *, buffers: bool) -> list[Summary]:
         parameters = [parameter for each, _ in self.norms for parameter in each]
         norms = [norm for _, each in self.norms for norm in each]
         losses, self.losses, self.norms = self.losses, [], []
         self.buffers_seen |= buffers
-        current = [tables_of(m)[2].get(name) for m, name, _, _ in self.snapshot.buffers] if buffers else []
+        current = (
+            [tables_of(m)[2].get(name) for m, name, _, _ in self.snapshot.buffers]
+            if buffers
+            else []
+        )
         with unobserved():
-            numbers = read(norms + digests([*losses, *outputs, *(b for b in current if b is not None)]))
+            numbers = read(
+                norms + digests([*losses, *outputs, *(b for b in current if b is not None)])
+            )
             self.largest_norm = max(numbers[: len(norms)], default=self.largest_norm)
             if math.isfinite(sum(numbers)):
                 return []
@@ -111,7 +123,11 @@ class Screens:
                 if not math.isfinite(norm)
             ]
             self.overflowed += gradients if self.scaled else []
-            values = [Value.of(t, name) for name, each in (("loss", losses), ("output", outputs)) for t in each]
+            values = [
+                Value.of(t, name)
+                for name, each in (("loss", losses), ("output", outputs))
+                for t in each
+            ]
             bad = [value.summary() for value in values if value and _is_bad(value)]
             return bad + self._spoiled_buffers(current) + ([] if self.scaled else gradients)
 
@@ -128,7 +144,10 @@ class Screens:
         paths = {key: path for model in self.state.models for key, path in paths_in(model).items()}
         found = []
         for (module, name, _, old), buffer in zip(self.snapshot.buffers, current, strict=False):
-            now, before = Value.of(buffer, f"{paths[id(module)]}.{name}".lstrip(".")), Value.of(old, "")
+            now, before = (
+                Value.of(buffer, f"{paths[id(module)]}.{name}".lstrip(".")),
+                Value.of(old, ""),
+            )
             if now and before and now.bad.sum() > before.bad.sum():
                 found.append(now.summary())
         return found

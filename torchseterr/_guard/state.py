@@ -50,7 +50,7 @@ _last_numpy: tuple[bytes, Any] = (b"", None)
 def _numpy_state() -> Any:
     """`get_state` takes as long as a small layer, so it is called only if numbers were drawn."""
     global _last_numpy
-    generator = numpy.random.get_bit_generator()
+    generator = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
     if not isinstance(generator, numpy.random.MT19937):
         return numpy.random.get_state(legacy=False)
     raw = ctypes.string_at(generator.ctypes.state_address, 625 * 4)  # 624 words and a position

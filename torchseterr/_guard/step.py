@@ -84,7 +84,7 @@ class guard:
         @wraps(step)
         def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
             try:
-                return self._run(step, args, kwargs)  # type: ignore[no-any-return]
+                return self._run(step, args, kwargs)
             except NumericalError as error:
                 end_at_the_call(error)
                 raise
@@ -124,7 +124,9 @@ class guard:
         warn_at_site(NumericalWarning(event), event)
         return None
 
-    def _save(self, event: Event, last: Attempt, snapshot: Snapshot, batch: Any, updated: bool) -> str:
+    def _save(
+        self, event: Event, last: Attempt, snapshot: Snapshot, batch: Any, updated: bool
+    ) -> str:
         assert self._folder
         try:
             path = write_bundle(
@@ -154,7 +156,9 @@ def _unnamed(step: Callable[..., Any], first: Attempt, last: Attempt) -> Event:
     return Event(
         category="inf" if first.bad and not any(each.nan for each in first.bad) else "nan",
         op=getattr(step, "__name__", "the step"),
-        phase="backward" if first.bad and all(".grad" in each.name for each in first.bad) else "forward",
+        phase="backward"
+        if first.bad and all(".grad" in each.name for each in first.bad)
+        else "forward",
         filename=code.co_filename if code else "<unknown>",
         lineno=code.co_firstlineno if code else 0,
         operands=tuple(first.bad[:8]),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,21 +19,27 @@ from .._judge.value import Value
 from .._judge.verdict import judge
 from .._nansafe import gradients as safe_gradients
 from .._nansafe import tangents as safe_tangents
-from .._ops.arguments import Args, Kwargs, operands_of, results_of, split_foreach, tensors_in, written_by
+from .._ops.arguments import (
+    Args,
+    Kwargs,
+    operands_of,
+    results_of,
+    split_foreach,
+    tensors_in,
+    written_by,
+)
 from .._ops.names import namespace
 from .._ops.table import Kind, Op
 from .._policy.scopes import current
 from .._policy.settings import Policy
-from .._screen.calls import is_suspect
-from .._screen.immediate import is_ordinary
+from .._screen.calls import is_suspect, needs_second_look
+from .._screen.contents import is_ordinary
 from .._screen.saving import Saved, save_operands
 from .._site.site import here
 from . import collectives, deferring, keeping, tangents
 from .notes import leave_note
+from .passes import Pass
 from .returns import watch_return
-
-if TYPE_CHECKING:
-    from .backward import Pass
 
 
 @dataclass(slots=True)
@@ -51,7 +57,7 @@ def touches_marks(args: Args, kwargs: Kwargs | None) -> bool:
         return marks.any_marked(operands_of((*args, *kwargs.values()) if kwargs else args, {}))
 
 
-def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: "Pass | None") -> Any:
+def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: Pass | None) -> Any:
     if backward:
         backward.adopt_thread()
     policy = current()
@@ -62,17 +68,16 @@ def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: "Pass | None") ->
     if op.kind is Kind.COLLECTIVE:
         return collectives.call(op, args, kwargs, policy, backward)
     written = written_by(op, args, kwargs)
-    deferred = policy.deferred and policy.checking and not policy.thorough
     before, waiting = Before(written), None
     with private.no_torch_function():
-        if deferred and op.kind is not Kind.SPARSE:
+        if policy.defers and op.kind is not Kind.SPARSE:
             waiting = deferring.Waiting(op, args, kwargs, written, policy, backward)
         elif policy.checking:
             _look_before(op, args, kwargs, policy, before)
         dual = private.forward_ad._current_level >= 0 and tangents.Duals(op, args, kwargs, written)
         kept = policy.keep_calls and keeping.keep(op, args, kwargs)
-    if deferred and op.kind is Kind.READ:
-        deferring.drain_for_read(args, backward)
+    if policy.defers and op.kind is Kind.READ:
+        deferring.drain_for_read(args)
     elif before.marked:
         report(_used_faults(op, args, kwargs))
 
@@ -102,12 +107,12 @@ def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: "Pass | None") ->
             due = _check(op, args, kwargs, returned, results, before, note, policy, backward)
         if dual and not waiting and not any(fault.action == "raise" for fault in due):
             due += dual.judge(results, policy)
-    report(due, backward and backward.collector)
+    report(due)
     return returned
 
 
 def conclude(
-    op: Op, args: Args, kwargs: Kwargs, returned: Any, first: int, backward: "Pass | None"
+    op: Op, args: Args, kwargs: Kwargs, returned: Any, first: int, backward: Pass | None
 ) -> Any:
     """Finishes a call that the mode has made itself, but could not clear."""
     if backward:
@@ -119,14 +124,16 @@ def conclude(
             note = leave_note(op, results, first, policy) if _is_noted(op, results) else None
             due = _check(op, args, kwargs, returned, results, _NOTHING, note, policy, backward)
         if due:
-            report(due, backward and backward.collector)
+            report(due)
     return returned
 
 
 _NOTHING = Before()
 
 
-def _steps_aside(op: Op, policy: Policy, backward: "Pass | None") -> bool:
+def _steps_aside(op: Op, policy: Policy, backward: Pass | None) -> bool:
+    if not policy.checking and op.kind is not Kind.ARITHMETIC:  # nansafe repairs nothing else
+        return True
     if not policy.intercepting or handling.active or private.is_building_a_graph():
         return True
     # A dispatch mode or a subclass is carrying out a built-in node, which is checked as a whole.
@@ -168,9 +175,9 @@ def _check(
     before: Before,
     note: Note | None,
     policy: Policy,
-    backward: "Pass | None",
+    backward: Pass | None,
 ) -> list[Fault]:
-    thorough = policy.thorough and op.kind in (Kind.ARITHMETIC, Kind.CAST)
+    thorough = policy.thorough and needs_second_look(op, results, policy.actions)
     if not (before.marked or thorough or is_suspect(op, args, kwargs, results, before.saved)):
         return []
     due: list[Fault] = []
@@ -182,13 +189,17 @@ def _check(
         if op.kind is Kind.SPARSE and results and kwargs.get("check_invariants") is None:
             due += judge_sparse(op, results[0], policy, site)
         parts: Sequence[tuple[Args, Kwargs, Any]] = (
-            list(split_foreach(args, kwargs, returned)) if op.foreach else [(args, kwargs, returned)]
+            list(split_foreach(args, kwargs, returned))
+            if op.foreach
+            else [(args, kwargs, returned)]
         )
         born: dict[str, Any] = {}
         for part_args, part_kwargs, part in parts:
             written = written_by(op, part_args, part_kwargs)
             outputs = results_of(part, written)
-            call = prepare(op, part_args, part_kwargs, outputs, written, before.saved, policy, site, recorded)
+            call = prepare(
+                op, part_args, part_kwargs, outputs, written, before.saved, policy, site, recorded
+            )
             if before.collectives is not None:
                 call.communicated = private.collectives_so_far(args[0]) != before.collectives
             if backward:

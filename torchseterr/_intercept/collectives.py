@@ -1,16 +1,16 @@
 """Collectives: a bad value that one writes was born on another rank. No check adds one."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._actions import report
-from .._explain.sources import IN_FLIGHT, explain_received
 from .._judge import holds, marks
 from .._judge.birth import located, originate
 from .._judge.fault import RECEIVED, SENTINEL, Fault, Origin, Until
 from .._judge.value import Value
+from .._judge.why.sources import IN_FLIGHT, explain_received
 from .._ops.arguments import Args, Kwargs, operands_of, places, tensors_in
 from .._ops.names import namespace, raw_name
 from .._ops.table import Op
@@ -19,23 +19,25 @@ from .._screen.contents import contents
 from .._screen.immediate import is_finite
 from .._site.site import here
 from .._torch_private import no_torch_function, unobserved
-
-if TYPE_CHECKING:
-    from .backward import Pass
+from .passes import Pass
 
 
-def call(op: Op, args: Args, kwargs: Kwargs, policy: Policy, backward: "Pass | None") -> Any:
+def call(op: Op, args: Args, kwargs: Kwargs, policy: Policy, backward: Pass | None) -> Any:
     if not policy.checking or op.key.startswith("wrap_tensor"):
         return op.func(*args, **kwargs)
     deliver = backward.flow.deliver if backward else holds.release
     waits = op.key == "wait_tensor"
     with unobserved():
         given = [] if waits else operands_of(args, kwargs)
-        origins = [o for each in map(contents, given) if each is not None for o in marks.origins_in(each)]
+        origins = [
+            o for each in map(contents, given) if each is not None for o in marks.origins_in(each)
+        ]
         due = deliver([origin for origin in origins if origin.until is not Until.HARM])
         sent = given if len(given) == 1 else given[-1:]
-        sound = policy.deferred or op.key in ("recv", "irecv", "broadcast") or all(map(is_finite, sent))
-    report(due, backward and backward.collector)
+        sound = (
+            policy.deferred or op.key in ("recv", "irecv", "broadcast") or all(map(is_finite, sent))
+        )
+    report(due)
     returned = op.func(*args, **kwargs)
 
     with no_torch_function():
@@ -55,7 +57,7 @@ def call(op: Op, args: Args, kwargs: Kwargs, policy: Policy, backward: "Pass | N
                 due += deliver([origin])
                 if now := origin.now():
                     value.mark({now: value.bad & ~value.neginf if now is RECEIVED else value.bad})
-    report(_first_of_each(due), backward and backward.collector)
+    report(_first_of_each(due))
     return returned
 
 

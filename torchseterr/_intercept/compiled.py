@@ -20,6 +20,7 @@ from .._policy.scopes import current
 from .._site.graphs import Place, place_of
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
+from .._torch_private import Node
 from .._when_imported import when_imported
 from .graph_replay import EagerGraph, GraphCall
 from .mode import checker_in_place, present_checker
@@ -40,7 +41,11 @@ class _CheckedGraph:
     def __call__(self, *args: Any) -> Any:
         policy, checker = current(), present_checker()
         with checker_in_place(None):  # or it would see the calls that generated code makes
-            if not (checker and policy.checking) or handling.active or private.is_building_a_graph():
+            if (
+                not (checker and policy.checking)
+                or handling.active
+                or private.is_building_a_graph()
+            ):
                 return self.compiled(*args)
             call = GraphCall(self.graph, args, here(), policy)
             first = private.next_sequence_number()
@@ -66,12 +71,14 @@ class _CheckedGraph:
 def _leave_note(call: GraphCall, outputs: list[Tensor], first: int, deferred: bool) -> None:
     note = Note(_OP, call.site, first, call.policy.allow, replay=call.judge_backward)
     for position, output in enumerate(outputs):
-        base = private.view_base(output)
-        made = output if base is None or not base.grad_fn or private.is_compiled_node(output.grad_fn) else base
-        if made.grad_fn is None or private.sequence_number(made.grad_fn) < first:
+        node: Node = output.grad_fn
+        direct = private.is_compiled_node(node)
+        if not direct and (base := private.view_base(output)) is not None and base.grad_fn:
+            node = base.grad_fn
+        if node is None or private.sequence_number(node) < first:
             continue
-        made.grad_fn.metadata.setdefault(NOTE, note)
-        if made is output and private.is_compiled_node(made.grad_fn) and not deferred:
+        node.metadata.setdefault(NOTE, note)
+        if direct and not deferred:
             call.slots[position] = output.output_nr
         else:  # the node's own gradients will not be those of the graph's outputs
             output.register_hook(call.gradient_keeper(position))

@@ -1,16 +1,16 @@
 """A call under `deferred=True`: it is screened on the device, and judged at the next drain."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._actions import report
 from .._judge import holds
-from .._judge.backlog import Backlog, backlog, value_of
+from .._judge.backlog import backlog, value_of
 from .._judge.call import Call
-from .._judge.casts import UNINITIALISED
+from .._judge.casts import is_uninitialised
 from .._judge.fault import Fault
 from .._judge.integers import is_wrapped, unwrapped
 from .._judge.marks import refresh
@@ -18,25 +18,29 @@ from .._judge.notes import Note
 from .._judge.prepare import prepare, with_source_tensor, with_values
 from .._judge.verdict import judge
 from .._ops import poles, rows
-from .._ops.arguments import Args, Kwargs, given, map_leaves, operands_of, split_foreach, tensors_in, written_by, results_of
+from .._ops.arguments import (
+    Args,
+    Kwargs,
+    given,
+    map_leaves,
+    operands_of,
+    results_of,
+    split_foreach,
+    tensors_in,
+    written_by,
+)
 from .._ops.limits import INTEGERS, narrows
 from .._ops.table import Kind, Op, Place
 from .._policy.settings import Policy
-from .._screen.contents import contents, is_plain
+from .._screen.calls import is_suspect
+from .._screen.contents import contents, is_ordinary, is_plain
 from .._screen.deferred import Slot
 from .._screen.saving import save_operands
 from .._site.site import here
-from .._torch_private import storage_key, unobserved, version
-
-if TYPE_CHECKING:
-    from .backward import Pass
+from .._torch_private import storage_key, unobserved, view_base
+from .passes import Pass
 
 _UNWATCHED = (Kind.VIEW, Kind.TEST, Kind.UNINITIALISED)
-
-
-class _Operand:
-    def __init__(self, slot: Slot | None, name: str, place: Place) -> None:
-        self.slot, self.name, self.place = slot, name, place
 
 
 class Waiting:
@@ -49,11 +53,11 @@ class Waiting:
         kwargs: Kwargs,
         written: list[Tensor],
         policy: Policy,
-        backward: "Pass | None",
+        backward: Pass | None,
     ) -> None:
         self.op, self.args, self.kwargs, self.written = op, args, kwargs, written
         self.policy, self.backward = policy, backward
-        self.backlog: Backlog = backward.backlog if backward and backward.backlog else backlog()
+        self.backlog = backlog()
         self.recorded = torch.is_grad_enabled()
         self.parts: list[tuple[Args, Kwargs, dict[str, Slot]]] = []
         if op.kind in _UNWATCHED:
@@ -66,12 +70,17 @@ class Waiting:
             self._enqueue(self.parts.pop(), [], None)
 
     def finish(self, returned: Any, results: list[Tensor], note: Note | None) -> list[Fault]:
+        if self.op.kind is Kind.VIEW and results and view_base(results[0]) is not None:
+            return []
         with unobserved():
-            refresh(self.written)
+            if self.written:
+                refresh(self.written)
             if self.op.kind is Kind.VIEW and results:  # `reshape` and its like may have copied
                 if _key(results[0]) not in map(_key, operands_of(self.args, self.kwargs)):
                     self._screen_operands()
-            for part, (args, kwargs, outputs) in zip(self.parts, self._split(returned), strict=False):
+            for part, (args, kwargs, outputs) in zip(
+                self.parts, self._split(returned), strict=False
+            ):
                 written = written_by(self.op, args, kwargs)
                 storages = {_key(tensor) for tensor in operands_of(args, kwargs)}
                 tensors = [
@@ -86,29 +95,31 @@ class Waiting:
 
     def _screen_operands(self) -> None:
         for args, kwargs, _ in self._split(None):
-            converted = with_values(self.op, *with_source_tensor(self.op, args, kwargs), self._operand)
-            self.parts.append((*converted, self._pole(args, kwargs)))
+            flags = self._pole(args, kwargs) if poles.has_poles(self.op.key) else {}
+            args, kwargs = with_source_tensor(self.op, args, kwargs)
+            keywords = {k: map_leaves(self._operand, v) for k, v in kwargs.items() if k != "out"}
+            self.parts.append(([map_leaves(self._operand, arg) for arg in args], keywords, flags))
 
     def _split(self, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
         if self.op.foreach:
             return list(split_foreach(self.args, self.kwargs, returned))
         return [(self.args, self.kwargs, returned)]
 
-    def _operand(self, leaf: Any, name: str, place: Place) -> Any:
+    def _operand(self, leaf: Any) -> Any:
+        """A tensor's slot, or `None` if its values cannot matter."""
         if not isinstance(leaf, Tensor):
             return leaf
-        ranged = self.op.kind is Kind.CAST and leaf.dtype in INTEGERS
-        values = contents(leaf) if self.op.kind is Kind.CAST else None
-        unwritten = values is not None and values.untyped_storage() in UNINITIALISED and not version(values)
-        replaced = (self.op.key in rows.DRAWS or self.op.key in ("copy", "fill")) and any(leaf is each for each in self.written)
-        return _Operand(None if unwritten or replaced else self.backlog.screen(leaf, ranged=ranged), name, place)
+        key, is_cast = self.op.key, self.op.kind is Kind.CAST
+        if (key in rows.DRAWS or key in ("copy", "fill")) and any(leaf is t for t in self.written):
+            return None
+        if is_cast and is_uninitialised(contents(leaf)):
+            return None
+        return self.backlog.screen(leaf, ranged=is_cast and leaf.dtype in INTEGERS)
 
     def _pole(self, args: Args, kwargs: Kwargs) -> dict[str, Slot]:
-        if not poles.has_poles(self.op.key):
-            return {}
         inputs = given(args, kwargs)
         inputs = [contents(x) if isinstance(x, Tensor) else x for x in inputs]
-        if any(x is None for x in inputs[:1 if self.op.key != "div" else 2]):
+        if any(x is None for x in inputs[: 1 if self.op.key != "div" else 2]):
             return {}
         inputs = inputs[::-1] if self.op.is_reflected else inputs
         return {"divide": self.backlog.buffer.flag(poles.at_pole(self.op.key, inputs))}
@@ -119,17 +130,25 @@ class Waiting:
         op = self.op
         if op.kind is not Kind.ARITHMETIC or not results or results[0].dtype not in INTEGERS:
             return None
-        if not op.can_wrap([tensor.dtype for tensor in operands_of(args, kwargs)], kwargs):
+        operands = operands_of(args, kwargs)
+        if not op.can_wrap([tensor.dtype for tensor in operands], kwargs):
+            return None
+        if not operands and not is_suspect(op, args, kwargs, results, {}):  # numbers alone tell
             return None
         call = prepare(op, args, kwargs, results, written, self.saved, self.policy, here())
         exact = unwrapped(call, call.results[0]) if call.results else None
-        return None if exact is None else self.backlog.buffer.flag(is_wrapped(call.results[0], exact))
+        return (
+            None if exact is None else self.backlog.buffer.flag(is_wrapped(call.results[0], exact))
+        )
 
     def _enqueue(
-        self, part: tuple[Args, Kwargs, dict[str, Slot]], results: list[Slot | None], note: Note | None
+        self,
+        part: tuple[Args, Kwargs, dict[str, Slot]],
+        results: list[Slot | None],
+        note: Note | None,
     ) -> None:
         args, kwargs, flags = part
-        operands = [leaf.slot for leaf in given(args, kwargs) if isinstance(leaf, _Operand)]
+        operands = [leaf for leaf in given(args, kwargs) if type(leaf) is Slot]
         casts = self.op.kind is Kind.CAST and any(
             source and target and narrows(source.dtype, target.dtype) and _unfit_is_finite(target)
             for source in operands
@@ -149,24 +168,20 @@ def _verdict(
     results: list[Slot | None],
     note: Note | None,
     policy: Policy,
-    backward: "Pass | None",
+    backward: Pass | None,
     recorded: bool,
 ) -> Callable[[], list[Fault]]:
     """Holds no tensor, so waiting keeps none alive."""
     args, kwargs, flags = part
     site = note.site if note else here()
-    modules = site.modules
-
-    def stand_in(leaf: Any) -> Any:
-        return value_of(leaf.slot, leaf.name, leaf.place) if isinstance(leaf, _Operand) else leaf
+    modules = site.chain and site.chain[-1]()  # the outermost, which keeps the others alive
 
     def verdict(_kept_alive: object = modules) -> list[Fault]:
         def call() -> Call:
             outputs = (value_of(slot, "result", place) for place, slot in enumerate(results))
             return Call(
                 op,
-                [map_leaves(stand_in, arg) for arg in args],
-                {key: map_leaves(stand_in, arg) for key, arg in kwargs.items()},
+                *with_values(op, args, kwargs, _stand_in),
                 [value for value in outputs if value],
                 policy,
                 site,
@@ -189,16 +204,20 @@ def _verdict(
     return verdict
 
 
-def drain_for_read(args: Args, backward: "Pass | None") -> None:
+def _stand_in(leaf: Any, name: str, place: Place) -> Any:
+    return value_of(leaf, name, place) if isinstance(leaf, Slot) else leaf
+
+
+def drain_for_read(args: Args) -> None:
     """The host is about to wait for this device anyway."""
-    waiting = backward.backlog if backward and backward.backlog else backlog()
+    waiting = backlog()
     with unobserved():
         devices = {tensor.device for tensor in tensors_in(args)}
     if devices & waiting.buffer.devices:
-        report(waiting.drain(), backward and backward.collector)
+        report(waiting.drain())
 
 
 def _key(tensor: Tensor) -> int:
     """Equal for tensors that share a storage."""
-    values = contents(tensor) if is_plain(tensor) else None
+    values = tensor if is_ordinary(tensor) else contents(tensor) if is_plain(tensor) else None
     return id(tensor) if values is None else storage_key(values)

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
+from weakref import ref
 
 from .. import _torch_private as private
-from .._actions import handling
+from .._actions import handling, report
+from .._judge.notes import NOTE
+from .._nansafe.gradients import protect
 from .._policy.scopes import current
-from .backward import Pass
+from .delivery import Delivery
+from .losses import check_loss
+from .mode import Checker, checker_in_place
+from .node_hooks import NodeHooks
+from .passes import RUNNING, Pass
 from .patches import Patch, wrap
 
 #: Told of the roots after each outermost pass that accumulates gradients.
@@ -18,11 +26,10 @@ AFTER_BACKWARD: ContextVar[Callable[[Sequence[Any]], None] | None] = ContextVar(
 
 def _checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        policy, accumulates = current(), kwargs.get("accumulate_grad", False)
-        if policy.intercepting and not (handling.active or private.is_building_a_graph()):
-            _, _, creates_graph, inputs = args[:4]
-            backward = Pass(roots, inputs, policy, accumulates, creates_graph)
-            gradients = backward.run(lambda: original(roots, *args, **kwargs))
+        accumulates = kwargs.get("accumulate_grad", False)
+        if current().intercepting and not (handling.active or private.is_building_a_graph()):
+            engine = partial(original, roots, *args, **kwargs)
+            gradients = _checked_pass(engine, accumulates, roots, *args[1:4])
         else:
             gradients = original(roots, *args, **kwargs)
         if accumulates and (listener := AFTER_BACKWARD.get()) and private.graph_task() == -1:
@@ -30,6 +37,57 @@ def _checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
         return gradients
 
     return run_backward
+
+
+def _checked_pass(
+    engine: Callable[[], Any],
+    accumulates: bool,
+    roots: Sequence[Any],
+    keeps_graph: bool,
+    creates_graph: bool,
+    inputs: Sequence[Any],
+) -> Any:
+    policy = current()
+    with private.no_torch_function():
+        backward = Pass(roots, policy)
+    delivery, flow = Delivery(backward), backward.flow
+    token = RUNNING.set(ref(backward))
+    try:
+        for root in roots if policy.checking and not backward.outer else ():
+            due, origin = check_loss(root, policy, lambda: flow.waiting is None)
+            flow.loss = flow.loss or origin
+            report(due)
+        if not private.compiled_autograd_is_on():  # which would trace the hooks
+            with private.no_torch_function():
+                if policy.nansafe:  # first, so that the checks see what it has repaired
+                    backward.handles += filter(None, map(protect, backward.graph.nodes))
+                if policy.checking:
+                    NodeHooks(backward, delivery, creates_graph).attach()
+        # The mode stays on, for hooks, hand-written backwards and recomputed forwards.
+        with checker_in_place(Checker(backward)):
+            gradients = engine()
+        if policy.checking:
+            with private.no_torch_function():
+                delivery.after_engine(inputs, None if accumulates else gradients)
+        return gradients
+    finally:
+        RUNNING.reset(token)
+        backward.hook_all = None
+        while backward.handles:
+            backward.handles.pop().remove()
+        if delivery.spoiled or flow.born:
+            with private.unobserved():
+                delivery.mark_grads()
+                flow.finish()
+        if not keeps_graph and private.dynamo_is_imported():
+            _free_compiled_inputs(backward)
+
+
+def _free_compiled_inputs(backward: Pass) -> None:
+    """As the engine frees saved tensors. A loss that is kept would keep them too."""
+    for node in backward.graph.nodes:
+        if isinstance(node, private.PythonNode) and (note := node.metadata.get(NOTE)):
+            note.replay = None
 
 
 ENGINE = Patch(lambda: [wrap(*private.ENGINE_ENTRY, _checked_engine)])

@@ -21,7 +21,8 @@ from .._ops.arguments import tensors_in
 from .._ops.limits import FLOATS
 from .._policy import scopes
 from .._policy.settings import Policy
-from .._screen.immediate import all_finite, is_finite, is_ordinary
+from .._screen.contents import is_ordinary
+from .._screen.immediate import all_finite, is_finite
 from .._site.graphs import Place
 from .._site.site import PINNED, Site
 from .mode import Checker, checker_in_place
@@ -67,7 +68,9 @@ class _Interpreter(fx.Interpreter):
 class GraphCall:
     """One run of a compiled graph, with what it takes to repeat it."""
 
-    def __init__(self, graph: EagerGraph, args: tuple[Any, ...], site: Site, policy: Policy) -> None:
+    def __init__(
+        self, graph: EagerGraph, args: tuple[Any, ...], site: Site, policy: Policy
+    ) -> None:
         self.graph, self.args, self.site, self.policy = graph, args, site, policy
         self.autocast, self.recording = autocast_state(), torch.is_grad_enabled()
         self.random = torch.get_rng_state()
@@ -91,7 +94,9 @@ class GraphCall:
             return not all(map(is_finite, outputs)) or bool(self._spoiled_inputs())
 
     def _spoiled_inputs(self) -> list[int]:
-        return [i for i, old in self.before.items() if (old.isfinite() & ~self.args[i].isfinite()).any()]
+        return [
+            i for i, old in self.before.items() if (old.isfinite() & ~self.args[i].isfinite()).any()
+        ]
 
     def uses_held_fault(self) -> bool:
         with private.unobserved():
@@ -128,7 +133,9 @@ class GraphCall:
                     same = twin.raw.shape == value.raw.shape and torch.equal(twin.bad, value.bad)
                     value.mark({o: mask if same else value.bad for o, mask in twin.marks.items()})
                 elif twin or not only_masks:
-                    origin = due and KNOWN[strictness(due[0].action)] or self._own_fault(value, "forward", self.policy)
+                    origin = (due and KNOWN[strictness(due[0].action)]) or self._own_fault(
+                        value, "forward", self.policy
+                    )
                     due += holds.release([origin])
                     value.mark({now: value.bad} if (now := origin.now()) else {})
         if only_masks and next(serials) == serial + 1:  # and no fault was born in between
@@ -141,7 +148,9 @@ class GraphCall:
             outcome: list[Any] = []
             if self.repeatable:
                 # A thread of its own is free of the modes and guards of the pass that is running.
-                thread = threading.Thread(target=self._replay_backward, args=(gradients, policy, outcome))
+                thread = threading.Thread(
+                    target=self._replay_backward, args=(gradients, policy, outcome)
+                )
                 thread.start()
                 thread.join()
             self.found = private.graph_task(), self._origin(outcome, output, policy)
@@ -151,11 +160,15 @@ class GraphCall:
         faults, recurs = outcome or ([], False)
         if not faults:
             return KNOWN[ALLOWED] if recurs else self._own_fault(output, "backward", policy)
-        origin = Origin(strictness(faults[0].action), replace(faults[0], reported=False), Until.DELIVERY)
+        origin = Origin(
+            strictness(faults[0].action), replace(faults[0], reported=False), Until.DELIVERY
+        )
         holds.HELD.add(origin)
         return origin
 
-    def _replay_backward(self, gradients: dict[int, Any], policy: Policy, outcome: list[Any]) -> None:
+    def _replay_backward(
+        self, gradients: dict[int, Any], policy: Policy, outcome: list[Any]
+    ) -> None:
         scopes.adopt(replace(policy, deferred=False))
         with collecting() as faults, torch.autograd.set_multithreading_enabled(False):
             with self._as_it_was(policy) as inputs:
@@ -163,7 +176,9 @@ class GraphCall:
             if self.forward_judged and faults:
                 outcome += [[], True]
                 return
-            given = {p: g for p, g in gradients.items() if g is not None and outputs[p].requires_grad}
+            given = {
+                p: g for p, g in gradients.items() if g is not None and outputs[p].requires_grad
+            }
             wanted = [each for each in tensors_in(inputs) if each.requires_grad]
             with checker_in_place(Checker()):
                 found = torch.autograd.grad(
@@ -191,7 +206,10 @@ class GraphCall:
         why = "the compiled graph made this, and the same graph run eagerly does not"
         advice = "torch.compile(backend='aot_eager') tells whether code generation is the cause"
         if not self.repeatable:
-            why, advice = "the graph holds collectives, so it was not run again", "run it uncompiled"
+            why, advice = (
+                "the graph holds collectives, so it was not run again",
+                "run it uncompiled",
+            )
         fields = {"op": "torch.compile", "phase": phase, "why": why, "advice": advice}
         fields |= located(value, value.bad)
         category = "invalid" if value.nan.any() else "over"

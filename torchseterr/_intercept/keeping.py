@@ -30,7 +30,9 @@ def keep(op: Op, args: Args, kwargs: Kwargs) -> Reproduction | None:
 
     with unobserved():
         kept = {key: map_leaves(snapshot, value) for key, value in kwargs.items()}
-        return Reproduction(op.name, [map_leaves(snapshot, a) for a in args], kept, autocast_state())
+        return Reproduction(
+            op.name, [map_leaves(snapshot, a) for a in args], kept, autocast_state()
+        )
 
 
 def attach(kept: Reproduction, note: Note, results: list[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """The function mode: the path that every torch call takes."""
 
 from math import isfinite
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,16 +26,14 @@ from .._torch_private import (
 )
 from .calls import call_in_full, conclude, touches_marks
 from .notes import leave_note
-
-if TYPE_CHECKING:
-    from .backward import Pass
+from .passes import Pass
 
 _SIMPLE = frozenset((Tensor, torch.nn.Parameter, int, float, str, list, tuple))
 _sum, _current_scope = torch.sum, SCOPE.get
 
 
 class Checker(TorchFunctionMode):
-    def __init__(self, backward: "Pass | None" = None) -> None:
+    def __init__(self, backward: Pass | None = None) -> None:
         super().__init__()
         self.backward = backward
 
@@ -70,7 +68,11 @@ class Checker(TorchFunctionMode):
                     leave_note(op, (result,), first, policy)
                 if lane == NOTE or (lane == NOTE_UNLESS_CAST and result.dtype is args[0].dtype):
                     return result
-                if result.dtype in FLOATS and result.is_cpu and not (dispatch_mode_count() or is_jit_tracing()):
+                if (
+                    result.dtype in FLOATS
+                    and result.is_cpu
+                    and not (dispatch_mode_count() or is_jit_tracing())
+                ):
                     try:
                         if result.data_ptr():  # raises or is null unless the tensor is plain
                             values = result.detach() if result.requires_grad else result

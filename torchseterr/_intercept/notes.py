@@ -8,7 +8,7 @@ from .._judge.notes import NOTE, Note
 from .._ops.table import Op
 from .._policy.settings import Policy
 from .._site.site import here
-from .._torch_private import view_base
+from .._torch_private import Node, view_base
 
 
 def leave_note(op: Op, results: Sequence[Tensor], first: int, policy: Policy) -> Note | None:
@@ -16,14 +16,16 @@ def leave_note(op: Op, results: Sequence[Tensor], first: int, policy: Policy) ->
         return None
     note = None
     for tensor in results:
-        if (node := tensor.grad_fn) is None:
+        node: Node = tensor.grad_fn
+        if node is None:
             continue
         present = node.metadata.get(NOTE)
         if present is None:
             note = node.metadata[NOTE] = note or Note(op, here(2), first, policy.allow)
-        elif present.first == first and present.op is op:
+        elif present.first == first and present.op is op:  # the mode has just left it
             note = present
         # Writing to a view gives its base a new node, which is where backward runs.
-        if note and (base := view_base(tensor)) is not None and base.grad_fn:
-            base.grad_fn.metadata.setdefault(NOTE, note)
+        node = base.grad_fn if (base := view_base(tensor)) is not None else None
+        if note and node:
+            node.metadata.setdefault(NOTE, note)
     return note

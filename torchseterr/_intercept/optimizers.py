@@ -21,7 +21,7 @@ from .._judge.update import Update, judge_update
 from .._ops.arguments import operands_of
 from .._policy.scopes import current
 from .._screen.contents import contents
-from .._screen.immediate import all_finite
+from .._screen.updates import UpdateScreen
 from .._site.modules import local_variable
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
@@ -29,45 +29,46 @@ from .._torch_private import is_building_a_graph, unobserved
 from .mode import checker_in_place, present_checker
 from .patches import Patch, wrap
 
-# A bad value in a numerator shows in the parameter. One in a denominator may not.
-_UNSCREENED = ("state_steps", "exp_avgs", "momentum_buffer_list", "muon_momentum_bufs")
-
 
 @cache
 def functional_forms() -> list[tuple[ModuleType, str]]:
     """Each optimizer's module has a function of its own name, which its `step` calls."""
-    modules = {getattr(each, "__module__", "") for each in vars(torch.optim).values() if isinstance(each, type)}
+    modules = {
+        getattr(each, "__module__", "")
+        for each in vars(torch.optim).values()
+        if isinstance(each, type)
+    }
     named = ((sys.modules[name], name.rpartition(".")[2].lstrip("_")) for name in sorted(modules))
-    return [(module, name) for module, name in named if inspect.isfunction(getattr(module, name, None))]
+    return [
+        (module, name) for module, name in named if inspect.isfunction(getattr(module, name, None))
+    ]
 
 
 def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(original).parameters
     names = list(parameters)  # the parameters come first, and then their gradients
-    lists = [name for name in names if "list[" in str(parameters[name].annotation) and name != names[1]]
-    screened = [name for name in lists if name not in _UNSCREENED]
+    lists = [name for name in names if "list[" in str(parameters[name].annotation)]
+    lists.remove(names[1])
 
     def update(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not _is_one_call(kwargs):
             return original(*args, **kwargs)
-        policy = current()
-        call_by_call = policy.thorough or kwargs.get("differentiable")
-        if call_by_call or not policy.checking or not present_checker() or handling.active or is_building_a_graph():
-            return original(*args, **kwargs)
-        arguments = dict(zip(names, args, strict=False), **kwargs)
+        policy, arguments = current(), dict(zip(names, args, strict=False), **kwargs)
         try:
             with checker_in_place(None):
                 report(drain())
-                marked = _marks_in(arguments) if marks.MARKED else {}
+                with unobserved():
+                    marked = _marks_in(arguments) if marks.MARKED else {}
+                    screen = UpdateScreen(arguments, lists)
                 returned = original(*args, **kwargs)
                 with unobserved():
-                    state = [t for name in screened for t in arguments.get(name) or () if t is not None]
-                    if all_finite(state, one_read=policy.deferred):
+                    if screen.passes(one_read=policy.defers):
                         return returned
                     count = len(arguments["params"])
                     present = [name for name in lists if len(arguments.get(name) or ()) == count]
                     name = _name(local_variable(sys._getframe(1), "self"), original)
-                    due = judge_update(Update(original, name, arguments, present, names[1], marked), policy, here())
+                    failed = Update(original, name, arguments, present, names[1], marked)
+                    due = judge_update(failed, policy, here())
                 report(due)
         except NumericalError as error:
             end_at_the_call(error)
@@ -77,6 +78,14 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
     return update
 
 
+def _is_one_call(kwargs: dict[str, Any]) -> bool:
+    policy = current()
+    if policy.actions["under"] != "ignore" or kwargs.get("differentiable"):
+        return False  # both need to see each call
+    watched = policy.checking and present_checker() is not None
+    return watched and not (handling.active or is_building_a_graph())
+
+
 def _name(optimizer: object, function: Callable[..., Any]) -> str:
     if isinstance(optimizer, torch.optim.Optimizer):
         return f"torch.optim.{type(optimizer).__name__}.step"
@@ -84,16 +93,16 @@ def _name(optimizer: object, function: Callable[..., Any]) -> str:
 
 
 def _marks_in(arguments: dict[str, Any]) -> dict[int, list[Origin]]:
-    with unobserved():
-        found = ((tensor, contents(tensor)) for tensor in operands_of((), arguments))
-        return {id(tensor): list(marks.read(values)) for tensor, values in found if values is not None}
+    found = ((tensor, contents(tensor)) for tensor in operands_of((), arguments))
+    return {id(tensor): list(marks.read(values)) for tensor, values in found if values is not None}
 
 
 def _unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
     """For bookkeeping, which reads many attributes and computes nothing."""
 
     def bookkeeping(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or marks.MARKED or current().deferred:  # zeroing ends marks
+        # Zeroing a gradient ends its marks, so with any about, it has to be seen.
+        if torch.compiler.is_compiling() or marks.MARKED or current().defers:
             return original(*args, **kwargs)
         with checker_in_place(None):
             return original(*args, **kwargs)
@@ -104,7 +113,9 @@ def _unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def _targets() -> list[tuple[object, str, Any]]:
     modules = [module for module, _ in functional_forms()]
-    classes = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
+    classes = [
+        each for module in modules for each in vars(module).values() if isinstance(each, type)
+    ]
     return [
         *((module, name, _checked_update) for module, name in functional_forms()),
         *((cls, "_init_group", _unwatched) for cls in set(classes) if "_init_group" in vars(cls)),

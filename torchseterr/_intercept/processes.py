@@ -43,7 +43,7 @@ def _pickled(value: object) -> bytes | None:
 
 def inheritance() -> Undo:
     def settings() -> dict[str, object]:
-        return multiprocessing.current_process()._config  # type: ignore[attr-defined, no-any-return]
+        return multiprocessing.current_process()._config  # type: ignore[attr-defined]
 
     settings()["torchseterr"] = Inheritance()
     return lambda: settings().pop("torchseterr", None)

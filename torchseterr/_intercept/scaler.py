@@ -10,13 +10,12 @@ from torch.amp import GradScaler
 
 from .._actions import report
 from .._event import NumericalError
-from .._judge.backlog import backlog
 from .._judge.fault import Fault
 from .._judge.gradients import SCALED
 from .._ops.arguments import tensors_in
 from .._policy.scopes import current
 from .._site.tracebacks import end_at_the_call
-from .._torch_private import no_torch_function
+from .._torch_private import Node, no_torch_function
 from .losses import check_loss
 from .mode import checker_in_place
 from .patches import Patch, Undo, wrap
@@ -41,15 +40,16 @@ def _checked_scale(original: Callable[..., Any]) -> Callable[..., Any]:
         with checker_in_place(None):  # an overflow from the scale itself is the scaler's business
             try:
                 for loss in tensors_in(outputs):
-                    report(check_loss(loss, policy, backlog() if policy.deferred else None)[0])
+                    report(check_loss(loss, policy)[0])
             except NumericalError as error:
                 end_at_the_call(error)
                 raise
             scaled = original(self, outputs)
         with no_torch_function():
             for tensor in tensors_in(scaled):
-                if tensor.grad_fn:
-                    tensor.grad_fn.metadata[SCALED] = _waiting.setdefault(self, [])
+                node: Node = tensor.grad_fn
+                if node:
+                    node.metadata[SCALED] = _waiting.setdefault(self, [])
         return scaled
 
     return scale
@@ -75,7 +75,9 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
 def _install() -> list[Undo]:
     makers = {"scale": _checked_scale, "update": _checked_update}
     classes = [GradScaler, *GradScaler.__subclasses__()]
-    return [wrap(cls, name, makers[name]) for cls in classes for name in makers if name in vars(cls)]
+    return [
+        wrap(cls, name, makers[name]) for cls in classes for name in makers if name in vars(cls)
+    ]
 
 
 SCALER = Patch(_install)

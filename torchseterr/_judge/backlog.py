@@ -27,7 +27,9 @@ class Backlog:
     def is_full(self) -> bool:
         return len(self.buffer.slots) + len(self.verdicts) >= CAPACITY
 
-    def screen(self, tensor: Tensor | None, *, written: bool = False, ranged: bool = False) -> Slot | None:
+    def screen(
+        self, tensor: Tensor | None, *, written: bool = False, ranged: bool = False
+    ) -> Slot | None:
         if tensor is None:
             return None
         slot = self.buffer.screen(tensor, written=written, ranged=ranged)
@@ -92,17 +94,17 @@ def _mark_the_real_tensors(buffer: Buffer) -> None:
                 marks.write(whole, dict.fromkeys(origins, value.bad))
 
 
-_backlog: ContextVar[Backlog | None] = ContextVar("torchseterr backlog", default=None)
+BACKLOG: ContextVar[Backlog | None] = ContextVar("torchseterr backlog", default=None)
 
 
 def backlog() -> Backlog:
     """That of the running thread or task."""
-    found = _backlog.get()
+    found = BACKLOG.get()
     if found is None:
-        _backlog.set(found := Backlog())
+        BACKLOG.set(found := Backlog())
     return found
 
 
 def drain() -> list[Fault]:
-    found = _backlog.get()
+    found = BACKLOG.get()
     return found.drain() if found and found.verdicts else []

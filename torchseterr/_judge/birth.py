@@ -13,7 +13,8 @@ from .._site.owners import Owner
 from .._site.site import Site
 from .fault import ALLOWED, IGNORED, KNOWN, Fault, Origin, Until, strictness
 from .holds import HELD
-from .value import Value, first_index, symptom
+from .masks import first_index
+from .value import Value, symptom
 
 _STEP_WRAPPER = os.path.join("torch", "optim", "optimizer.py")
 

@@ -16,6 +16,7 @@ from .._ops.table import Op
 from .._policy.settings import Policy
 from .._site.site import Site
 from .marks import Marks
+from .masks import some
 from .value import Value
 
 
@@ -51,7 +52,9 @@ class Call:
     @cached_property
     def inputs(self) -> list[Any]:
         """Tensors and numbers in the order of the maths: `2 / x` arrives as `x.__rdiv__(2)`."""
-        found = [x for x in given(self.args, self.kwargs) if isinstance(x, Value | int | float | complex)]
+        found = [
+            x for x in given(self.args, self.kwargs) if isinstance(x, Value | int | float | complex)
+        ]
         return found[::-1] if self.op.is_reflected else found
 
     @cached_property
@@ -130,7 +133,7 @@ class Verdict:
     inherited: dict[Value, Marks] = field(default_factory=dict)
 
     def find(self, category: str, result: Value, mask: Tensor, *details: Any) -> None:
-        if mask.any():
+        if some(mask):
             self.findings.append(Finding(category, result, mask.expand_as(result.raw), *details))
 
     def marks_on(self, result: Value) -> Marks:

@@ -11,14 +11,19 @@ from .._ops.limits import INTEGERS, limits, mask_level, narrows
 from .._torch_private import version
 from . import marks
 from .call import Call, Verdict
-from .floats import covers_nan
 from .fault import UNREPORTED
+from .floats import covers_nan
+from .masks import first_index, some
 from .moves import carried, judge_move
 from .sources import classify, harmful
-from .value import Value, first_index
+from .value import Value
 
 #: Storages that `torch.empty` made. Until they are written, their values mean nothing.
 UNINITIALISED: WeakSet[UntypedStorage] = WeakSet()
+
+
+def is_uninitialised(values: Tensor | None) -> bool:
+    return values is not None and values.untyped_storage() in UNINITIALISED and not version(values)
 
 
 def judge_cast(call: Call, result: Value, verdict: Verdict) -> None:
@@ -29,14 +34,14 @@ def judge_cast(call: Call, result: Value, verdict: Verdict) -> None:
     quantized = call.op.key.startswith("quantize")
     if not (quantized or narrows(value.dtype, result.dtype)):
         return
-    if value.home.untyped_storage() in UNINITIALISED and not version(value.home):
+    if is_uninitialised(value.home):
         return
 
     def landed(mask: Tensor) -> Tensor:
         return ~result.nowhere if value.stand_in else carried(call, result, {value: mask}, None)
 
     def report(category: str, mask: Tensor, symptom: str | None) -> None:
-        if mask.any():
+        if some(mask):
             first = value.data[first_index(mask)].item()
             verdict.find(category, result, landed(mask), symptom, first)
 
@@ -65,11 +70,15 @@ def _too_large(value: Value, target: torch.dtype) -> tuple[Tensor, str | None]:
         data = parts.abs().amax(-1) if target.is_complex else parts[..., 0]
     if not data.is_floating_point() and target in INTEGERS:
         lowest, highest = limits(data.dtype)
-        return (data < int(max(floor, lowest))) | (data > int(min(ceiling, highest))), "out of range"
+        return (data < int(max(floor, lowest))) | (
+            data > int(min(ceiling, highest))
+        ), "out of range"
     data = data.double()
     if target in INTEGERS:
         whole = data.trunc()
-        return data.isfinite() & ((whole < float(floor)) | (whole >= float(ceiling + 1))), "out of range"
+        return data.isfinite() & (
+            (whole < float(floor)) | (whole >= float(ceiling + 1))
+        ), "out of range"
     half_step = torch.finfo(target).eps * 2 ** math.floor(math.log2(ceiling)) / 2
     saturates = not torch.tensor(math.inf).to(target).to(torch.complex64).isinf()
     beyond = data.abs() > ceiling + half_step if saturates else data.abs() >= ceiling + half_step

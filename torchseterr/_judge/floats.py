@@ -9,6 +9,7 @@ from .._screen.immediate import magnitude
 from . import marks
 from .call import Call, Verdict, pick
 from .fault import SENTINEL, UNREPORTED, Origin, strictness
+from .masks import some
 from .microscope import Microscope
 from .sources import Masks, Source, harmful, reach, sources_of
 from .value import Value
@@ -38,9 +39,9 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
         origin, infinite, made_nan = source.origin, where & result.inf, where & new_nan
         new_inf = new_inf & ~where
         harms = source.multiplied or (call.op.is_loss and not result.shape)
-        if origin is UNREPORTED and not _is_meant(call, source, result, infinite):
-            bad_inf = bad_inf | infinite
-        elif origin is SENTINEL and harms:
+        if (origin is UNREPORTED and not _is_meant(call, source, result, infinite)) or (
+            origin is SENTINEL and harms
+        ):
             bad_inf = bad_inf | infinite
         elif origin is SENTINEL:
             marks.add(inherited, SENTINEL, infinite & ~result.neginf)
@@ -51,11 +52,11 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
             if covers_nan(origin, call):
                 new_nan = new_nan & ~where
 
-    if not call.aligned and new_nan.any() and any(source.is_nan for source in reached):
+    if not call.aligned and some(new_nan) and any(source.is_nan for source in reached):
         # With pivoting, say, a NaN reaches further on the real values than it did on the probe's.
         without = pick(call.rerun(lambda value: value.raw.masked_fill(value.nan, 1)), result)
         new_nan = new_nan if without is None else new_nan & without.isnan()
-    if (new_inf & result.neginf).any():
+    if some(new_inf & result.neginf):
         new_inf = new_inf & ~(result.neginf & _from_mask_values(call, result, new_inf))
     if call.communicated:
         bad_nan, bad_inf = bad_nan | new_nan, bad_inf | new_inf
@@ -77,7 +78,7 @@ def _is_meant(call: Call, source: Source, result: Value, infinite: Tensor) -> bo
     if call.op.key in rows.BOUNDED:
         return True
     constant = all(value.finite or not value.shape for value in call.operands)
-    negated = call.op.elementwise and not (infinite & ~result.neginf).any()
+    negated = call.op.elementwise and not some(infinite & ~result.neginf)
     return negated and (constant or call.op.key == "neg")
 
 
@@ -85,12 +86,16 @@ def _from_mask_values(call: Call, result: Value, new_inf: Tensor) -> Tensor:
     masks: Masks = {}
     for value in call.inputs:
         if isinstance(value, Value) and value.dtype.is_floating_point:
-            if (mask := value.data <= mask_level(value.dtype, result.dtype)).any():
+            if some(mask := value.data <= mask_level(value.dtype, result.dtype)):
                 masks[value] = mask
         elif isinstance(value, int | float) and call.op.elementwise:
             half = result.dtype is torch.float16
             nearly_lowest = 1.01 >= value / limits(result.dtype)[0] >= 0.99
-            if nearly_lowest or value <= mask_level(torch.float32, result.dtype) or (half and value <= -1e9):
+            if (
+                nearly_lowest
+                or value <= mask_level(torch.float32, result.dtype)
+                or (half and value <= -1e9)
+            ):
                 masks[None] = torch.tensor(True)
     if masks:
         return reach(call, result, masks)
@@ -104,7 +109,7 @@ def _from_mask_values(call: Call, result: Value, new_inf: Tensor) -> Tensor:
 def _find_births(
     call: Call, result: Value, new_nan: Tensor, new_inf: Tensor, verdict: Verdict
 ) -> None:
-    has_nan, has_inf = bool(new_nan.any()), bool(new_inf.any())
+    has_nan, has_inf = some(new_nan), some(new_inf)
     if not (has_nan or has_inf):
         return
     key, inner = call.op.key, None

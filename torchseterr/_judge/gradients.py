@@ -5,23 +5,25 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
-from .._explain.gradients import explain_sum
-from .._explain.sources import explain_received
 from .._ops.names import key_of_node
 from .._ops.table import is_elementwise
 from .._policy.settings import Policy
 from .._site.modules import owner_of_parameter
 from .._site.site import Site
-from .._torch_private import AccumulateGrad
+from .._torch_private import AccumulateGrad, Node
 from . import holds, marks
-from .birth import located, originate
+from .birth import is_distributed, located, originate
 from .fault import ALLOWED, IGNORED, KNOWN, SENTINEL, Fault, Origin, Until, strictness
 from .graph import Graph
-from .nodes import NodeRun, find_births, find_underflow
+from .masks import some
+from .node_run import NodeRun
+from .nodes import find_births, find_underflow
 from .value import Value
+from .why.gradients import explain_sum
+from .why.sources import explain_received
 
 #: The metadata key under which a scaled loss's node keeps its scaler's waiting faults.
 SCALED = "torchseterr scaler"
@@ -55,9 +57,9 @@ class Flow:
         found: marks.Marks = {}
         for origin, mask in [*self.edges.get((node, slot), {}).items(), *value.marks.items()]:
             exact = mask.shape == value.raw.shape and not value.stand_in
-            if (part := mask & value.bad if exact else value.bad).any():
+            if some(part := mask & value.bad if exact else value.bad):
                 marks.add(found, origin, part)
-        if (rest := _without(value.bad, found)).any():
+        if some(rest := _without(value.bad, found)):
             marks.add(found, self._born_on_the_way(node, slot, value, rest), rest)
         self.edges[node, slot] = found
         return found
@@ -70,7 +72,7 @@ class Flow:
         elementwise = len(run.inputs) == 1 and (key in _SAME_SHAPE or is_elementwise(key))
         run.note = self.graph.note(node)
         causes = [
-            (origin, bool((mask & value.nan).any()), mask)
+            (origin, some(mask & value.nan), mask)
             for value, found in zip(run.inputs, incoming, strict=True)
             for origin, mask in found.items()
             if value
@@ -95,13 +97,13 @@ class Flow:
                 marks.add(found, origin, reached)
                 covered = is_nan or origin.level >= strictness(self.policy.actions["invalid"])
                 new = new & ~(reached if covered else reached & ~output.nan)
-            if new.any():
+            if some(new):
                 for origin, mask in self._births(run, output, new):
                     marks.add(found, origin, mask)
             edge = self.edges.setdefault((child, slot), {})
             for origin, mask in found.items():
                 if origin in edge and edge[origin].shape != mask.shape:  # sparse, or a stand-in
-                    mask = edge.pop(origin).any() | mask.any()
+                    mask = torch.any(edge.pop(origin)) | torch.any(mask)
                 marks.add(edge, origin, mask)
             output.mark(found)  # for the hooks and Python nodes that see it next
         return due
@@ -114,7 +116,7 @@ class Flow:
         origins += existing.marks
         if existing.raw.shape == incoming.raw.shape and not incoming.stand_in:
             total = replace(existing, name="result", raw=existing.data + incoming.data)
-            if (new := total.bad & ~existing.bad & ~incoming.bad).any():
+            if some(new := total.bad & ~existing.bad & ~incoming.bad):
                 origins.append(self.sum_overflowed(node, total, new, [existing, incoming]))
         return origins
 
@@ -127,9 +129,13 @@ class Flow:
                 origin.level, origin.fault = ALLOWED, None
         return []
 
-    def received(self, node: Node, value: Value) -> Origin:
-        """A `.grad` that was sound when this rank's backward delivered it, and is not now."""
-        category = "nan" if value.nan.any() else "inf"
+    def unseen(self, node: Node, value: Value) -> Origin:
+        """A `.grad` that no hook saw go bad: another rank's doing, or compiled autograd's."""
+        category = "nan" if some(value.nan) else "inf"
+        if not is_distributed():
+            return self._originate(
+                category, "compiled autograd", node, lambda: located(value, value.bad)
+            )
         details = lambda: {**located(value, value.bad), **explain_received()}  # noqa: E731
         return self._originate(category, "all_reduce", node, details)
 
@@ -155,7 +161,7 @@ class Flow:
             return self.sum_overflowed(node, value, new, [])
         if self.outer and self.outer.is_tainted:
             return KNOWN[IGNORED]
-        category = "nan" if (new & value.nan).any() else "inf"
+        category = "nan" if some(new & value.nan) else "inf"
         why = "the gradient was like this when backward, or a hook, handed it over"
         details = lambda: {**located(value, new), "why": why}  # noqa: E731
         return self._originate(category, "torch.autograd.backward", None, details)
@@ -165,7 +171,7 @@ class Flow:
     ) -> Origin:
         site = self.site
         if isinstance(node, AccumulateGrad):
-            if owner := owner_of_parameter(node.variable):  # type: ignore[attr-defined]
+            if owner := owner_of_parameter(node.variable):
                 site = Site(site.frames, owner[0])
         elif node:  # a view has no note, and then a call that used it has to do
             notes = map(self.graph.note, [node, *self.graph.consumers(node)])
@@ -179,7 +185,11 @@ class Flow:
         return run.note.site if run.note else run.written_site(self.site)
 
     def _births(self, run: NodeRun, output: Value, new: Tensor) -> list[tuple[Origin, Tensor]]:
-        if self.loss and run.saw_non_finite and self.loss.level >= strictness(self.policy.actions["invalid"]):
+        if (
+            self.loss
+            and run.saw_non_finite
+            and self.loss.level >= strictness(self.policy.actions["invalid"])
+        ):
             return [(self.loss, new)]
         policy = self.policy
         if run.note and run.note.allow:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from torch.autograd.graph import Node
-
+from .._torch_private import Node
 from .notes import Note, note_for
 
 

@@ -14,6 +14,7 @@ from .._site.site import Site
 from . import marks
 from .call import Call, Verdict
 from .fault import Fault, Origin, Until, running_task
+from .masks import some
 from .value import Value
 
 #: Marks keep these alive, so a fault whose tensors have all died drops out.
@@ -59,7 +60,7 @@ def follow(call: Call, result: Value, verdict: Verdict) -> None:
 
 def forgive_discarded(call: Call, verdict: Verdict) -> None:
     passed_on = [*verdict.inherited.values(), *(view.marks for view in call.views)]
-    surviving = {origin.fault for each in passed_on for origin, mask in each.items() if mask.any()}
+    surviving = {origin.fault for each in passed_on for origin, mask in each.items() if some(mask)}
     for origin in awaiting_use(call.operands) if passed_on else ():
         if origin.fault and origin.fault not in surviving:
             origin.fault.forgiven = True

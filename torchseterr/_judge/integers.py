@@ -1,5 +1,7 @@
 """Wraparound: the call runs again in float64, where a wrapped result is off by 2**bits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -39,15 +41,19 @@ def unwrapped(call: Call, result: Value) -> Tensor | None:
     indexed = key.startswith(("index_", "scatter", "put"))
 
     def widen(value: Value) -> Tensor:
-        is_index = indexed and value.place in ((1, "indices", "index") if "put" in key else (2, "index"))
+        is_index = indexed and value.place in (
+            (1, "indices", "index") if "put" in key else (2, "index")
+        )
         return value.raw if is_index else value.raw.double()
 
     def widen_dtype(dtype: torch.dtype) -> torch.dtype:
         return torch.float64 if dtype in INTEGERS else dtype
 
-    extra = {"dtype": torch.float64} if key in _FACTORIES else {}
+    extra: dict[str, Any] = {"dtype": torch.float64} if key in _FACTORIES else {}
     exact = pick(call.rerun(widen, widen_dtype, **extra), result)
     if exact is not None and key == "pow":  # 0 ** -1 is defined as 0 for integers
         base = call.inputs[0]
-        return exact.masked_fill(exact.isinf() & ((base.raw if isinstance(base, Value) else base) == 0), 0)
+        return exact.masked_fill(
+            exact.isinf() & ((base.raw if isinstance(base, Value) else base) == 0), 0
+        )
     return exact

@@ -1,6 +1,5 @@
 """A loss must be finite when backward starts, whatever made it infinite."""
 
-from .._explain.sources import explain_loss
 from .._policy.settings import Policy
 from .._site.site import Site
 from .birth import located, originate
@@ -9,6 +8,7 @@ from .holds import release
 from .notes import Note
 from .sources import classify
 from .value import Value
+from .why.sources import explain_loss
 
 
 def judge_loss(

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._screen.contents import contents
-from .._screen.immediate import is_ordinary
+from .._screen.contents import contents, is_ordinary
 from .._torch_private import storage_key, unobserved, version
 from .fault import Origin
+from .masks import some
 
 Marks = dict[Origin, Tensor]
 
@@ -64,14 +64,14 @@ def read(tensor: Tensor) -> Marks:
     marks: Marks = {}
     if shadows := _shadows(tensor):
         for origin, shadow in list(shadows.by_origin.items()):
-            if (now := origin.now()) and (mask := _window(shadow, tensor)).any():
+            if (now := origin.now()) and some(mask := _window(shadow, tensor)):
                 add(marks, now, mask.clone())
     return marks
 
 
 def write(tensor: Tensor, marks: Marks) -> None:
     """Replaces the marks on the tensor's elements."""
-    marks = {origin: mask for origin, mask in marks.items() if mask.any()}
+    marks = {origin: mask for origin, mask in marks.items() if some(mask)}
     shadows = _shadows(tensor)
     if not tensor.numel() or not (shadows or marks):
         return
@@ -85,7 +85,7 @@ def write(tensor: Tensor, marks: Marks) -> None:
                 shadow = shadows.by_origin[origin] = tensor.new_zeros(size, dtype=torch.bool)
             mask = marks[origin].expand(tensor.shape)[distinct] if origin in marks else False
             _window(shadow, tensor)[distinct] = mask
-            if origin not in marks and not (origin.now() and shadow.any()):
+            if origin not in marks and not (origin.now() and some(shadow)):
                 del shadows.by_origin[origin]
     if not shadows.by_origin:
         MARKED.pop(storage_key(tensor), None)

@@ -13,7 +13,7 @@ from .._ops.names import namespace
 from .._ops.table import Kind, Op, describe
 from .._screen.immediate import is_finite, magnitude
 from .._torch_private import TorchDispatchMode
-from .value import first_index
+from .masks import first_index
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Seen:
     count: int = 0
 
 
-class Microscope(TorchDispatchMode):  # type: ignore[misc]
+class Microscope(TorchDispatchMode):
     def __init__(self, *, masks: bool = True) -> None:
         """`masks`: the lowest values are masks, and may turn into -inf."""
         super().__init__()
@@ -127,7 +127,9 @@ def _soundness(op: Op, tensors: list[Tensor], result: Tensor, masks: bool) -> tu
     return sound, no_nan
 
 
-def _note_zeros(op: Op, inputs: list[Any], tensors: list[Tensor], result: Tensor, seen: _Seen) -> None:
+def _note_zeros(
+    op: Op, inputs: list[Any], tensors: list[Tensor], result: Tensor, seen: _Seen
+) -> None:
     zero = result == 0
     if not zero.any():
         return
@@ -156,7 +158,9 @@ def _wide_element(inner: Inner) -> complex | None:
 
     args = [map_leaves(widen, arg) for arg in inner.args]
     try:
-        returned = inner.op.func(*args, **{k: map_leaves(widen, v) for k, v in inner.kwargs.items()})
+        returned = inner.op.func(
+            *args, **{k: map_leaves(widen, v) for k, v in inner.kwargs.items()}
+        )
     except RuntimeError:  # no kernel for the wider dtype
         return None
     outputs = tensors_in(args[0] if returned is None else returned)

@@ -10,6 +10,7 @@ from .._ops.table import Kind
 from . import marks
 from .call import Call, Verdict, pick
 from .fault import SENTINEL, UNREPORTED, Origin
+from .masks import some
 from .sources import classify
 from .value import Value
 
@@ -40,7 +41,7 @@ def carried(call: Call, result: Value, masks: dict[Value, Tensor], origin: Origi
     kinds = result.nowhere
     for value, mask in masks.items():
         for mine, theirs in ((value.nan, result.nan), (value.inf, result.inf)):
-            if (mask & mine).any():
+            if some(mask & mine):
                 kinds = kinds | theirs
     return kinds
 
@@ -53,7 +54,9 @@ def _judge_constant(call: Call, result: Value, verdict: Verdict) -> None:
     if not is_inexact(result.dtype) or result.finite:
         return
     target = next((value for value in call.operands if value.place in call.op.writes), None)
-    single = [v for v in call.operands if math.prod(v.shape) == 1 and v is not target and not v.marks]
+    single = [
+        v for v in call.operands if math.prod(v.shape) == 1 and v is not target and not v.marks
+    ]
     constants = [x for x in call.inputs if not isinstance(x, Value | complex)]
     constants += [v.data.max().item() for v in single if v.dtype in FLOATS]
     # The infinities that were there before are not this call's doing.
@@ -66,7 +69,9 @@ def _judge_constant(call: Call, result: Value, verdict: Verdict) -> None:
     }
     fresh = result.inf & ~carried(call, result, old, None) if old else result.inf
     if target is not None and call.repeatable:
-        wiped = pick(call.rerun(lambda v: torch.zeros_like(v.raw) if v is target else v.raw), result)
+        wiped = pick(
+            call.rerun(lambda v: torch.zeros_like(v.raw) if v is target else v.raw), result
+        )
         fresh = fresh if wiped is None else fresh & wiped.isinf()
     for mask in verdict.marks_on(result).values():
         fresh = fresh & ~mask
@@ -76,5 +81,7 @@ def _judge_constant(call: Call, result: Value, verdict: Verdict) -> None:
             marks.add(verdict.marks_on(result), SENTINEL, fresh & ~result.neginf)
         elif call.op.kind is Kind.FILL and constant > ceiling:
             verdict.find("over", result, fresh & ~result.neginf, None, constant)
-        elif call.op.kind is Kind.FILL and mask_level(torch.float32, result.dtype) < constant < floor:
+        elif (
+            call.op.kind is Kind.FILL and mask_level(torch.float32, result.dtype) < constant < floor
+        ):
             verdict.find("over", result, fresh & result.neginf, None, constant)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from .._ops.table import Op
 from .._policy.allowlist import Rule
 from .._policy.settings import Policy
 from .._site.site import Site
-from .._torch_private import sequence_number
+from .._torch_private import Node, sequence_number
 from .fault import Origin, Reproduction
 from .value import Value
 
@@ -51,5 +50,5 @@ def note_for(node: Node, consumers: Callable[[Node], Iterable[Node]]) -> Note | 
             seen.update(fresh)
             frontier += fresh
         elif note.first <= number <= sequence_number(current):
-            return note  # type: ignore[no-any-return]
+            return note
     return None

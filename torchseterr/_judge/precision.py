@@ -36,7 +36,9 @@ def judge_precision(call: Call, result: Value, verdict: Verdict) -> None:
     for seed in range(_DRAWS):
         moved = call.widened(result, partial(_jittered, eps, seed))
         if moved is not None:
-            effect = max(effect, (moved - wide).abs().where(comparable, 0).nan_to_num().max().item())
+            effect = max(
+                effect, (moved - wide).abs().where(comparable, 0).nan_to_num().max().item()
+            )
     tolerance = tolerance + _MARGIN * effect
     verdict.find("precision", result, error > tolerance, "too far off", wide)
 

@@ -10,6 +10,7 @@ from .._ops import rows
 from .._ops.limits import is_inexact
 from .call import Call, pick
 from .fault import RECEIVED, SENTINEL, UNREPORTED, Origin, Until
+from .masks import some
 from .value import Value
 
 
@@ -55,7 +56,7 @@ def classify(value: Value) -> list[tuple[Origin, bool, Tensor]]:
     for origin, mask in groups:
         origin = UNREPORTED if origin is RECEIVED else origin
         for is_nan, kind in ((True, value.nan), (False, value.inf)):
-            if (part := mask & kind).any():
+            if some(part := mask & kind):
                 merged[origin, is_nan] = merged.get((origin, is_nan), part) | part
     return [(origin, is_nan, mask) for (origin, is_nan), mask in merged.items()]
 
@@ -66,14 +67,14 @@ def reach(call: Call, result: Value, masks: Masks) -> Tensor:
     if None in masks:
         return everywhere
     if result.stand_in and call.op.key in rows.ADDITIVE and call.op.key != "sub":
-        if all(value and not (mask & ~value.neginf).any() for value, mask in masks.items()):
+        if all(value and not some(mask & ~value.neginf) for value, mask in masks.items()):
             return result.neginf | result.nan  # adding -inf makes no +inf
     if call.aligned:
         reached = result.nowhere
         for mask in masks.values():
             reached = reached | mask.to(reached.device)
         return reached
-    if call.op.key in rows.NAN_AWARE or any(mask.all() for mask in masks.values()):
+    if call.op.key in rows.NAN_AWARE or any(not some(~mask) for mask in masks.values()):
         return everywhere
 
     def probe(value: Value) -> Tensor:
@@ -87,7 +88,7 @@ def reach(call: Call, result: Value, masks: Masks) -> Tensor:
         return everywhere
     reached = ~again.isfinite()
     # Some kernels treat a NaN unlike an infinity, and then the probe tells nothing.
-    return reached if reached.any() else everywhere
+    return reached if some(reached) else everywhere
 
 
 def harmful(origin: Origin) -> Origin:

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._explain.sources import explain_bad_operand
-from .._explain.updates import explain_update
 from .._policy.settings import Policy
 from .._site.modules import owner_of_parameter
 from .._site.site import Site
@@ -15,9 +13,12 @@ from . import holds
 from .birth import located, originate
 from .call import traceless
 from .fault import SENTINEL, UNREPORTED, Fault, Origin, Reproduction, Until, strictness
+from .masks import some
 from .microscope import Microscope
 from .sources import classify
 from .value import Value
+from .why.sources import explain_bad_operand
+from .why.updates import explain_update
 
 
 @dataclass
@@ -46,8 +47,7 @@ def judge_update(update: Update, policy: Policy, site: Site) -> list[Fault]:
             pending += [(value, origins) for value in spoiled]
     due = holds.release(origin for _, origins in pending for origin in origins)
     for value, origins in pending:
-        now = [each for origin in origins if (each := origin.now())]
-        value.mark(dict.fromkeys(now, value.bad))
+        value.mark_bad(origins)
     return due
 
 
@@ -62,13 +62,12 @@ def _origins(
 ) -> list[Origin]:
     parameter = update.arguments["params"][index]
     grad = Value.of(update.arguments[update.grads][index], "grad")
-    copy = _sound_copy(update, index)
 
     def new(category: str, explain: Callable[[], dict[str, Any]], repeats: bool = True) -> Origin:
         if category not in born or not born[category].held:
             chain, name = owner_of_parameter(parameter) or (site.chain, None)
             # An infinite second moment only freezes its parameter, so it is the one to show.
-            result = next((value for value in spoiled if value.inf.any()), spoiled[0])
+            result = next((value for value in spoiled if some(value.inf)), spoiled[0])
 
             def details() -> dict[str, Any]:
                 shown = (Value.of(parameter, "param") if result.name != "param" else None, grad)
@@ -77,7 +76,9 @@ def _origins(
                     "phase": "optimizer",
                     "operands": tuple(value.summary() for value in shown if value),
                     "note": name and f"the parameter is {name}",
-                    "reproduction": _reproduction(update, index, repeats) if policy.keep_calls else None,
+                    "reproduction": _reproduction(update, index, repeats)
+                    if policy.keep_calls
+                    else None,
                     **located(result, result.bad),
                     **explain(),
                 }
@@ -87,7 +88,7 @@ def _origins(
         return born[category]
 
     origins = [origin for origin in old if origin is not SENTINEL]
-    made_nan = any(value.nan.any() for value in spoiled)
+    made_nan = any(some(value.nan) for value in spoiled)
     for origin, is_nan, _ in classify(grad) if grad else ():
         if origin is UNREPORTED or origin is SENTINEL:
             assert grad
@@ -98,16 +99,21 @@ def _origins(
     if origins:
         return origins
 
+    copy = _sound_copy(update, index)
     microscope = Microscope(masks=False)
     with traceless(parameter.device), microscope:
         update.function(**copy)
     if inner := microscope.birth():
         category = "over" if inner.overflowed else inner.category
         origins = [new(category, lambda: explain_update(inner, update.arguments))]
-        if made_nan and category != "invalid" and origins[0].level < strictness(policy.actions["invalid"]):
+        if (
+            made_nan
+            and category != "invalid"
+            and origins[0].level < strictness(policy.actions["invalid"])
+        ):
             origins.append(new("invalid", lambda: explain_update(inner, update.arguments)))
         return origins
-    if SENTINEL in old or not any((value.bad & ~value.neginf).any() for value in spoiled):
+    if SENTINEL in old or not any(some(value.bad & ~value.neginf) for value in spoiled):
         return [SENTINEL]
     return [new("nan" if made_nan else "inf", lambda: explain_bad_operand(spoiled[0]), False)]
 

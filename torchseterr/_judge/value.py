@@ -1,5 +1,6 @@
 """An operand or a result, as the judge sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,9 @@ from .._ops.table import Place
 from .._screen.contents import computable, contents
 from .._screen.immediate import extremes, is_finite
 from . import marks
+from .fault import Origin
 from .marks import Marks
+from .masks import some
 
 
 @dataclass(eq=False)
@@ -53,17 +56,22 @@ class Value:
 
     @cached_property
     def inf(self) -> Tensor:
-        return self.nowhere if self.finite else self.data.isinf()
+        return self.data.isinf() if self._has_inf else self.nowhere
 
     @cached_property
     def neginf(self) -> Tensor:
-        return self.nowhere if self.finite else self.data.real == -torch.inf
+        return self.data.real == -torch.inf if self._has_inf else self.nowhere
 
     @cached_property
     def bad(self) -> Tensor:
-        return self.nowhere if self.finite else self.nan | self.inf
+        return self.nan | self.inf if self._has_inf else self.nan
 
-    @property
+    @cached_property
+    def _has_inf(self) -> bool:
+        """Or may have: a sum is far quicker than a comparison."""
+        return not self.finite and (self.data.is_complex() or not self.data.nansum().isfinite())
+
+    @cached_property
     def nowhere(self) -> Tensor:
         return torch.zeros((), dtype=torch.bool, device=self.raw.device).expand(self.raw.shape)
 
@@ -71,13 +79,20 @@ class Value:
     def marks(self) -> Marks:
         found = marks.read(self.home)
         # Only a held fault can sit in a finite element; any other such mark is stale.
-        masks = {o: m.view_as(self.raw) if o.held else m.view_as(self.raw) & self.bad for o, m in found.items()}
-        return {origin: mask for origin, mask in masks.items() if mask.any()}
+        masks = {
+            o: m.view_as(self.raw) if o.held else m.view_as(self.raw) & self.bad
+            for o, m in found.items()
+        }
+        return {origin: mask for origin, mask in masks.items() if some(mask)}
 
     def mark(self, new: Marks) -> None:
         marks.write(
             self.home, {o: m.expand_as(self.raw).reshape(self.home.shape) for o, m in new.items()}
         )
+
+    def mark_bad(self, origins: Iterable[Origin]) -> None:
+        """Puts every non-finite element down to `origins`."""
+        self.mark({now: self.bad for origin in origins if (now := origin.now())})
 
     def summary(self) -> Summary:
         counts = [0, 0, 0]
@@ -94,20 +109,23 @@ class Value:
                 lowest, highest = int(lowest), int(highest)
         nan, posinf, neginf = [None] * 3 if self.stand_in and not self.finite else counts
         return Summary(
-            self.name, name_of(self.dtype), self.shape, self.device, nan, posinf, neginf, lowest, highest
+            self.name,
+            name_of(self.dtype),
+            self.shape,
+            self.device,
+            nan,
+            posinf,
+            neginf,
+            lowest,
+            highest,
         )
-
-
-def first_index(mask: Tensor) -> tuple[int, ...]:
-    flat = int(mask.reshape(-1).to(torch.uint8).argmax())
-    index = []
-    for size in reversed(mask.shape):
-        flat, position = divmod(flat, size)
-        index.append(position)
-    return tuple(reversed(index))
 
 
 def symptom(values: Tensor) -> str:
     """What non-finite `values` are, in words."""
-    kinds = {"NaN": values.isnan(), "+inf": values.real == torch.inf, "-inf": values.real == -torch.inf}
-    return " or ".join(name for name, mask in kinds.items() if mask.any()) or "infinite"
+    kinds = {
+        "NaN": values.isnan(),
+        "+inf": values.real == torch.inf,
+        "-inf": values.real == -torch.inf,
+    }
+    return " or ".join(name for name, mask in kinds.items() if some(mask)) or "infinite"

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._explain.calls import explain_call
 from .._ops.arguments import map_leaves
 from .._ops.limits import INTEGERS, is_inexact
 from .._ops.table import Kind
@@ -15,11 +14,13 @@ from .casts import judge_cast
 from .fault import IGNORED, KNOWN, SENTINEL, Fault, Origin, Reproduction, Until
 from .floats import judge_floats
 from .integers import judge_integers
+from .masks import some
 from .moves import judge_move
 from .notes import Taint
 from .precision import judge_precision
 from .underflow import judge_underflow
 from .value import Value
+from .why.calls import explain_call
 
 _ORDER = ("divide", "over", "under", "inf", "invalid", "nan", "precision")
 _MAX_REMEMBERED = 1024
@@ -44,7 +45,7 @@ def judge(call: Call, born: dict[str, Origin]) -> Outcome:
         if finding.category not in ("under", "precision"):
             marks.add(verdict.marks_on(finding.result), born[finding.category], finding.mask)
 
-    present = [o for m in verdict.inherited.values() for o, mask in m.items() if mask.any()]
+    present = [o for m in verdict.inherited.values() for o, mask in m.items() if some(mask)]
     held = [origin for origin in dict.fromkeys([*born.values(), *present]) if origin.held]
     holds.HELD.update(held)
     due = holds.release(origin for origin in held if _is_due(call, origin))
@@ -91,7 +92,7 @@ def _originate(call: Call, finding: Finding) -> Origin:
 
     if call.in_backward and finding.symptom is None:
         until = Until.DELIVERY
-    elif category == "divide" and "log" in call.op.key and not (mask & ~result.neginf).any():
+    elif category == "divide" and "log" in call.op.key and not some(mask & ~result.neginf):
         until = Until.HARM
     else:
         until = Until.USE
@@ -132,10 +133,10 @@ def _lasting(result: Value, found: marks.Marks) -> marks.Marks:
 def _taints(call: Call, verdict: Verdict) -> list[Taint]:
     marked = [(value, value.marks) for value in call.operands] + list(verdict.inherited.items())
     return [
-        Taint(origin, bool((mask & value.nan).any()), mask if call.aligned else None)
+        Taint(origin, some(mask & value.nan), mask if call.aligned else None)
         for value, found in marked
         for origin, mask in found.items()
-        if origin is not SENTINEL and (mask & value.bad).any()
+        if origin is not SENTINEL and some(mask & value.bad)
     ]
 
 

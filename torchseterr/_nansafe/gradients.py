@@ -7,37 +7,46 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from .. import _torch_private as private
-from .._ops.names import key_of_node
+from .._ops.names import is_built_in_node, key_of_node
 from .._ops.table import is_elementwise
 from .._screen.immediate import is_finite
+from .._torch_private import Node
 
 _PROTECTED = "torchseterr nansafe"
 
 
 @cache
-def _multiplies(kind: type) -> bool:
-    key = key_of_node(kind.__name__)
-    built_in = not issubclass(kind, private.PythonNode)
-    return built_in and is_elementwise(key) and key not in ("add", "sub", "neg", "clone", "relu")
+def _multiplies(name: str) -> bool:
+    key = key_of_node(name)
+    return (
+        is_built_in_node(name)
+        and is_elementwise(key)
+        and key not in ("add", "sub", "neg", "clone", "relu")
+    )
 
 
 def protect(node: Node) -> Any:
     """The handle of the new hook, if the node needs one."""
-    if _multiplies(type(node)) and _PROTECTED not in node.metadata:
+    if _multiplies(node.name()) and _PROTECTED not in node.metadata:
         return node.register_hook(_repair)
     return None
 
 
 def protect_new_nodes(results: list[Tensor], first: int) -> None:
     """So that the protection holds even if backward runs after the scope has ended."""
-    pending = [t.grad_fn for t in results if t.requires_grad] if torch.is_grad_enabled() else []
+    pending: list[Node] = (
+        [t.grad_fn for t in results if t.requires_grad] if torch.is_grad_enabled() else []
+    )
     last = private.next_sequence_number()
     while pending:
         node = pending.pop()
-        if node and first <= private.sequence_number(node) < last and _PROTECTED not in node.metadata:
+        if (
+            node
+            and first <= private.sequence_number(node) < last
+            and _PROTECTED not in node.metadata
+        ):
             protect(node)
             node.metadata[_PROTECTED] = True
             pending += [child for child, _ in node.next_functions]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs
+from .._ops.arguments import Args, Kwargs, places
 from .._ops.limits import is_inexact
 from .._ops.table import Op
 from .._screen.immediate import is_finite
@@ -27,7 +27,7 @@ def repair(op: Op, args: Args, kwargs: Kwargs, result: Any, in_place: bool) -> A
     tangent = tangent_of(result) if isinstance(result, Tensor) and not random else None
     if tangent is None or is_finite(tangent):
         return result
-    arguments = {**dict(enumerate(args)), **kwargs}
+    arguments: dict[Any, Any] = dict(places(args, kwargs))
     duals = {
         place: unpack_dual(value)
         for place, value in arguments.items()
@@ -39,7 +39,7 @@ def repair(op: Op, args: Args, kwargs: Kwargs, result: Any, in_place: bool) -> A
         alone[place] = make_dual(primal.clone(), torch.ones_like(primal))
         if in_place and 0 not in duals:
             alone[0] = alone[0].clone()
-        keywords = {key: alone[key] for key in kwargs}
+        keywords = {key: alone[key] for key in kwargs if key != "out"}
         slope: Any = tangent_of(op.func(*(alone[i] for i in range(len(args))), **keywords))
         total = total + torch.where((given == 0) | (slope == 0), 0, slope * given)
     repaired = torch.where(tangent.isnan(), total.to(tangent.dtype), tangent)

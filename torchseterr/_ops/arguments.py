@@ -50,7 +50,7 @@ def given(args: Args, kwargs: Kwargs) -> list[Any]:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple) and _may_hold_tensors(value):
+    if type(value) in _SEQUENCES and _may_hold_tensors(value):
         return type(value)(map_leaves(change, item) for item in value)
     return change(value)
 

@@ -56,6 +56,11 @@ def key_of_node(name: str) -> str:
     return canonical(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem).lower())
 
 
+def is_built_in_node(name: str) -> bool:
+    """torch numbers its own, which tells them from a `Function` that is called `Exp`."""
+    return name[-1].isdigit()
+
+
 def namespace(func: object) -> str | None:
     """The library of a `torch.ops` operator."""
     if isinstance(func, OpOverload | OpOverloadPacket):

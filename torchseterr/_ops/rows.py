@@ -49,7 +49,8 @@ MOVES = _words("""
     to_dense to_mkldnn to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr
     to_sparse_bsc sparse_mask pad_sequence pack_padded_sequence pad_packed_sequence
     nested_tensor nested_tensor_from_mask nested_tensor_from_tensor_list nested_from_padded
-    nested_view_from_jagged chunk_cat all_gather_copy_in unsafe_index unsafe_masked_index frombuffer from_file
+    nested_view_from_jagged chunk_cat all_gather_copy_in unsafe_index unsafe_masked_index
+    frombuffer from_file
 """)
 
 #: Moves that can write a constant: a +inf that they write is a sentinel.
@@ -153,6 +154,9 @@ PRODUCTS = (
 
 #: Their results grow no faster than the sum of their operands.
 ADDITIVE = _words("add sub sum mean cumsum log_softmax logsumexp logaddexp")
+
+#: Their zeros and subnormals are exact, so they cannot underflow.
+EXACT_NEAR_ZERO = BOUNDED | _words("add sub neg abs sum cumsum dropout ceil floor round trunc sign")
 
 #: Losses whose names do not end in `_loss`.
 LOSSES = _words("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")

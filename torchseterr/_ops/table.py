@@ -72,7 +72,8 @@ class Op:
         if self.variable or self.foreach or (self.writes and lane > PASS_UNLESS_MARKED):
             lane = IN_FULL
         object.__setattr__(self, "lane", lane)
-        object.__setattr__(self, "quiet", self.kind is Kind.VIEW or self.key in rows.QUIET_NODES)
+        quiet = self.key in rows.QUIET_NODES and self.key != "neg"  # which ends many a loss
+        object.__setattr__(self, "quiet", quiet or self.kind is Kind.VIEW)
 
     @cached_property
     def name(self) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from .._categories import CATEGORIES, covered_by
 from .._ops.names import canonical, is_torch_function, key_of
 from .._site.site import Site
-from .categories import CATEGORIES, covered_by
 
 Entries = Iterable[Any] | Mapping[Any, str | Iterable[str]]
 _Test = Callable[[str, Site], bool]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .categories import ACTIONS, CATEGORIES
+from .._categories import ACTIONS, CATEGORIES
 
 _SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True)
 _SWITCH |= dict.fromkeys(("0", "false", "off", "no"), False)

@@ -13,7 +13,9 @@ from .settings import Change, Policy
 class Scope:
     """One link of a chain. Never edited: asyncio tasks share the links that they inherit."""
 
-    def __init__(self, owner: object, change: Change, outer: "Scope | None", stamp: int = 0) -> None:
+    def __init__(
+        self, owner: object, change: Change, outer: "Scope | None", stamp: int = 0
+    ) -> None:
         self.owner, self.change, self.outer, self.stamp = owner, change, outer, stamp
         around = outer.policy if outer else Policy()
         self.policy: Policy = change.apply(around, enclosed=owner is not None and around.checking)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from .._categories import CATEGORIES, OPT_IN, Action
 from .._event import Event
 from .._site.site import Site
 from .allowlist import Rule
-from .categories import CATEGORIES, OPT_IN, Action
 
 
 class Writer(Protocol):
@@ -36,6 +36,7 @@ class Policy:
     intercepting: bool = field(init=False)
     thorough: bool = field(init=False)
     ordinary: bool = field(init=False)
+    defers: bool = field(init=False)
 
     def __post_init__(self) -> None:
         checking = self.enclosed or any(action != "ignore" for action in self.actions.values())
@@ -43,6 +44,7 @@ class Policy:
         special = thorough or self.deferred or self.keep_calls or self.nansafe
         object.__setattr__(self, "checking", checking)
         object.__setattr__(self, "intercepting", checking or self.nansafe)
+        object.__setattr__(self, "defers", checking and self.deferred and not thorough)
         object.__setattr__(self, "thorough", thorough)
         object.__setattr__(self, "ordinary", checking and not special)
 

@@ -27,7 +27,9 @@ class _Row:
 
 def render(tally: Tally, ranges: Ranges | None) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader(__package__ or "", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["figure"] = _figure
     entries = sorted(ranges.modules.values(), key=lambda each: -each.peak) if ranges else []
@@ -39,7 +41,10 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
     rows = [
         _Row(
             entry,
-            [(bucket, peak, _grade(peak), round(1 + 17 * position(peak) / _BAR_WIDTH, 1)) for bucket, peak in sorted(entry.peaks.items())],
+            [
+                (bucket, peak, _grade(peak), round(1 + 17 * position(peak) / _BAR_WIDTH, 1))
+                for bucket, peak in sorted(entry.peaks.items())
+            ],
             max(1, position(entry.peak)),
             _grade(entry.peak),
             entry.limit / entry.peak if entry.peak else math.inf,

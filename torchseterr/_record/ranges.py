@@ -61,7 +61,9 @@ class Ranges:
         entry = self.modules.get(key)
         if entry is None or limits(value.dtype)[1] < entry.limit:
             peaks = entry.peaks if entry else {}
-            entry = self.modules[key] = ModuleRange(*key, name_of(value.dtype), limits(value.dtype)[1], peaks)
+            entry = self.modules[key] = ModuleRange(
+                *key, name_of(value.dtype), limits(value.dtype)[1], peaks
+            )
         bucket = step // self.steps_per_bucket
         entry.peaks[bucket] = max(peak, entry.peaks.get(bucket, 0.0))
 

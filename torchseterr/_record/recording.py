@@ -16,8 +16,8 @@ from typing_extensions import Self
 from .._actions import LISTENERS
 from .._api import errstate
 from .._atomic import writing
+from .._categories import require_category
 from .._event import Event
-from .._policy.categories import require_category
 from .._policy.scopes import current
 from .formats import format_of
 from .page import render
@@ -76,7 +76,9 @@ class Recording:
     def _after_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or not self._ranges or not self._is_mine():
             return
-        if self._ranges.add(module, output, self._step) and not (self._pacemaker or torch.is_grad_enabled()):
+        if self._ranges.add(module, output, self._step) and not (
+            self._pacemaker or torch.is_grad_enabled()
+        ):
             self._step += 1  # with nothing to train, a step is a call of the outermost module
 
     def _as_dict(self) -> dict[str, Any]:

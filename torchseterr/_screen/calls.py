@@ -1,6 +1,7 @@
 """Whether a finished call can hold a fault. A wrong yes costs only time."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -13,14 +14,16 @@ from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
 from .._ops.table import Kind, Op
 from .._torch_private import unobserved
 from .contents import contents
-from .immediate import extremes, is_finite, magnitude
+from .immediate import extremes, has_tiny_values, is_finite, magnitude
 from .saving import Saved
 
 _NUMBERS = (int, float, numpy.integer, numpy.floating)
 _HALF_MAX = limits(torch.float16)[1]
 
 
-def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], saved: dict[int, Saved]) -> bool:
+def is_suspect(
+    op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], saved: dict[int, Saved]
+) -> bool:
     if op.kind is Kind.ARITHMETIC:
         for result in results:
             if result.dtype in INTEGERS:
@@ -38,6 +41,17 @@ def is_suspect(op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], saved:
     if op.kind is Kind.FILL:
         return any(map(_is_extreme, given(args, kwargs)))
     return op.kind is Kind.SPARSE
+
+
+def needs_second_look(op: Op, results: list[Tensor], actions: Mapping[str, str]) -> bool:
+    """For the opt-in categories, whose faults are finite."""
+    if op.kind not in (Kind.ARITHMETIC, Kind.CAST):
+        return False
+    if actions["precision"] != "ignore" and op.kind is Kind.ARITHMETIC and not op.elementwise:
+        return True
+    if actions["under"] == "ignore" or op.key in rows.EXACT_NEAR_ZERO:
+        return False
+    return any(has_tiny_values(result) for result in results)
 
 
 def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor, saved: dict[int, Saved]) -> bool:
@@ -104,6 +118,4 @@ def _is_extreme(value: Any) -> bool:
         if not value.dtype.is_floating_point or value.numel() != 1:
             return False
         value = extremes(value)[1]
-    return isinstance(value, _NUMBERS) and (
-        value > _HALF_MAX or -1e9 < value < -_HALF_MAX
-    )
+    return isinstance(value, _NUMBERS) and bool(value > _HALF_MAX or -1e9 < value < -_HALF_MAX)

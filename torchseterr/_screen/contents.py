@@ -5,14 +5,28 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._ops.limits import FLOATS, INTEGERS
+from .._torch_private import dispatch_mode_count, in_transform
 
+_PLAIN, _COMMON = (Tensor, torch.nn.Parameter), FLOATS | INTEGERS | {torch.bool}
 _COMPUTABLE = {torch.complex32: torch.complex64} | dict.fromkeys(
     (torch.uint16, torch.uint32, torch.uint64), torch.float64
 )
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a reduction can be called on the tensor as it is, and nobody would notice."""
+    if type(tensor) not in _PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
+        return False
+    try:
+        return tensor.data_ptr() != 0 and (tensor.is_cpu or not is_being_captured(tensor))
+    except RuntimeError:  # no storage: sparse, mkldnn or wrapped
+        return False
+
+
 def contents(tensor: Tensor) -> Tensor | None:
     """A plain strided tensor of the values, sharing storage if it can. `None` if there are none."""
+    if tensor.dtype in _COMMON and is_ordinary(tensor):
+        return tensor.detach()
     tensor, _ = private.unwrap_transforms(tensor)
     if private.has_own_dispatch(tensor):
         return _subclass_contents(tensor)
@@ -56,7 +70,7 @@ def _subclass_contents(tensor: Tensor) -> Tensor | None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is just its contents, so that a call on those is the same call."""
-    return (
+    return (is_ordinary(tensor) and not tensor.is_quantized) or (
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or private.has_own_dispatch(tensor))
         and not private.unwrap_transforms(tensor)[1]
@@ -65,7 +79,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 def computable(values: Tensor) -> Tensor:
     """`values` in a dtype that reductions and comparisons support."""
-    if values.is_floating_point() and values.dtype not in FLOATS:  # float8
+    if values.dtype in FLOATS:
+        return values
+    if values.is_floating_point():  # float8
         return values.float()
     return values.to(_COMPUTABLE.get(values.dtype, values.dtype))
 

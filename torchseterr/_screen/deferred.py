@@ -73,7 +73,9 @@ class Buffer:
             slot.parameter = values
         elif values.numel() and (ranged or is_inexact(values.dtype)):
             numbers = computable(values)
-            numbers = torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
+            numbers = (
+                torch.view_as_real(numbers.resolve_conj()) if numbers.is_complex() else numbers
+            )
             slot.pending = tuple(torch.aminmax(numbers))
             self.devices.add(values.device)
         if written:

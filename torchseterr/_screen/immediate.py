@@ -6,24 +6,13 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from .._ops.limits import FLOATS, is_inexact
-from .._torch_private import dispatch_mode_count, foreach_norm, in_transform, unobserved
-from .contents import computable, contents, is_being_captured
+from .._torch_private import foreach_norm, unobserved
+from .contents import computable, contents, is_ordinary
 
-_sum, _PLAIN = torch.sum, (Tensor, Parameter)
+_sum = torch.sum
 _ROOMY = FLOATS - {torch.float16}  # whose sums seldom overflow
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a reduction can be called on the tensor as it is, and nobody would notice."""
-    if type(tensor) not in _PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
-        return False
-    try:
-        return tensor.data_ptr() != 0 and (tensor.is_cpu or not is_being_captured(tensor))
-    except RuntimeError:  # no storage: sparse, mkldnn or wrapped
-        return False
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -69,6 +58,15 @@ def magnitude(tensor: Tensor) -> float:
             return float(norm)
     lowest, highest = extremes(tensor)
     return max(-lowest, highest)
+
+
+def has_tiny_values(tensor: Tensor) -> bool:
+    """Whether any value is zero or subnormal."""
+    with unobserved():
+        values = contents(tensor) if is_inexact(tensor.dtype) else None
+        if values is None or not values.numel():
+            return False
+        return not computable(values).abs().amin().item() >= torch.finfo(values.dtype).tiny
 
 
 def digests(tensors: Iterable[Tensor]) -> list[Tensor]:

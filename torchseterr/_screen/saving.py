@@ -10,8 +10,8 @@ from .._ops.arguments import Args, Kwargs, operands_of
 from .._ops.limits import FLOATS, limits
 from .._ops.table import Op
 from .._torch_private import storage_key, unobserved
-from .contents import contents
-from .immediate import is_ordinary, magnitude
+from .contents import contents, is_ordinary
+from .immediate import magnitude
 
 _SMALL = 8192  # up to here, a copy costs about as much as a reduction
 

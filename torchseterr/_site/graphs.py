@@ -22,7 +22,7 @@ class Place(NamedTuple):
         return Site([*self.frames, *outside.frames], (*self._chain(outside), *outside.chain))
 
     def _chain(self, outside: Site) -> Chain:
-        anchor = self.anchor and self.anchor()
+        anchor = self.anchor() if self.anchor else None
         # Compiled code is shared by the instances of a class, so the running one comes first.
         running = [getattr(module, "_orig_mod", module) for module in outside.modules[:1]]
         if running and (anchor is None or type(running[0]) is type(anchor)):

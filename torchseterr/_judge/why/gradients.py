@@ -2,29 +2,27 @@
 
 import cmath
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
-from .._event import number
-from .._judge.graph import Graph
-from .._judge.value import Value, first_index
-from .._ops.names import key_of_node
-from .._ops.table import is_elementwise
+from ..._event import number
+from ..._ops.names import key_of_node
+from ..._ops.table import is_elementwise
+from ..._torch_private import Node
+from ..graph import Graph
+from ..masks import first_index
+from ..node_run import NodeRun
+from ..value import Value
 from .wording import Explanation, because, best_effort, element, explain_inner, more_range, range_of
 
-if TYPE_CHECKING:
-    from .._judge.nodes import NodeRun
-
-_SELECTIONS = ("where", "masked_fill", "index", "index_put", "masked_select", "select", "slice")
-_SELECTIONS += ("gather", "clamp", "minimum", "maximum", "nansum", "nan_to_num")
+_SELECTIONS = {"where", "masked_fill", "index", "index_put", "masked_select", "select", "slice"}
+_SELECTIONS |= {"gather", "clamp", "minimum", "maximum", "nansum", "nan_to_num"}
 
 
 @best_effort
 def explain_node(
-    run: "NodeRun", category: str, output: Value, mask: Tensor, graph: Graph
+    run: NodeRun, category: str, output: Value, mask: Tensor, graph: Graph
 ) -> Explanation | None:
     if found := _repeated_spectrum(run):
         return found
@@ -33,11 +31,11 @@ def explain_node(
     if is_elementwise(key) and incoming and category != "over" and not output.stand_in:
         if found := _steep_derivative(run, key, incoming, output, mask, graph):
             return found
-    return inner and explain_inner(inner, "in its backward")
+    return explain_inner(inner, "in its backward") if inner else None
 
 
 def _steep_derivative(
-    run: "NodeRun", key: str, incoming: Value, output: Value, mask: Tensor, graph: Graph
+    run: NodeRun, key: str, incoming: Value, output: Value, mask: Tensor, graph: Graph
 ) -> Explanation | None:
     slopes = run.again([torch.ones_like(incoming.raw)], nullcontext())
     if incoming.raw.shape == mask.shape:
@@ -84,7 +82,7 @@ def _selection_above(node: Node, graph: Graph) -> str:
     return ""
 
 
-def _repeated_spectrum(run: "NodeRun") -> Explanation | None:
+def _repeated_spectrum(run: NodeRun) -> Explanation | None:
     saved = run.saved or {}
     for name, words in (("eigenvalues", "eigenvalues"), ("S", "singular values")):
         if name in saved:

@@ -8,10 +8,10 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from .._event import number
-from .._judge.microscope import Inner
-from .._ops.arguments import leaves
-from .._ops.limits import WIDER, limits, name_of
+from ..._event import number
+from ..._ops.arguments import leaves
+from ..._ops.limits import WIDER, limits, name_of
+from ..microscope import Inner
 
 #: Fields of an `Event`: any of `why`, `advice` and `values`.
 Explanation = dict[str, Any]
@@ -68,7 +68,8 @@ def inner_numbers(inner: Inner) -> list[complex] | None:
 def range_of(dtype: torch.dtype, value: complex = 1) -> str:
     """Such as "float16 ends at 65,504"."""
     end = limits(dtype)[value.real >= 0]
-    return f"{name_of(dtype)} ends at {number(int(end) if abs(end) < 1e6 or not dtype.is_floating_point else end)}"
+    whole = abs(end) < 1e6 or not dtype.is_floating_point
+    return f"{name_of(dtype)} ends at {number(int(end) if whole else end)}"
 
 
 def more_range(dtype: torch.dtype) -> str:
@@ -86,7 +87,9 @@ def explain_inner(inner: Inner, place: str) -> Explanation | None:
     dtype, numbers = inner.result.dtype, inner_numbers(inner)
     step = expression(inner.op.key, numbers) if numbers else inner.op.key
     if inner.overflowed:
-        wide = "" if inner.wide is None else f" (in {wider_name(dtype)} it gives {number(inner.wide)})"
+        wide = (
+            "" if inner.wide is None else f" (in {wider_name(dtype)} it gives {number(inner.wide)})"
+        )
         step = "the cast" if inner.op.key == "to_copy" else step
         return because(f"{place}, {step} overflowed{wide}; {range_of(dtype)}", more_range(dtype))
     if not numbers:
@@ -95,7 +98,8 @@ def explain_inner(inner: Inner, place: str) -> Explanation | None:
         constant, where = inner.vanished
         return vanished_epsilon(constant, where, f"{place} comes {step}")
     if inner.underflowed_in and 0 in numbers:
-        why = f"{place}, {inner.underflowed_in} underflowed to zero in {name_of(dtype)}, and then comes {step}"
+        cause = f"{inner.underflowed_in} underflowed to zero in {name_of(dtype)}"
+        why = f"{place}, {cause}, and then comes {step}"
         return because(why, "a wider dtype, or keep the operand away from zero")
     verdict = "is infinite" if inner.category == "divide" else "is undefined"
     return because(f"{place} comes {step}, which {verdict}")

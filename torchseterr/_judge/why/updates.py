@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._judge.microscope import Inner
+from ..microscope import Inner
 from .wording import Explanation, best_effort, explain_inner, inner_numbers, vanished_epsilon
 
 

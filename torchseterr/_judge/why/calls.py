@@ -11,17 +11,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._event import number
-from .._judge.call import Call, Finding
-from .._judge.fault import SENTINEL, UNREPORTED
-from .._judge.microscope import Inner
-from .._judge.notes import NOTE
-from .._judge.sources import classify
-from .._judge.value import Value
-from .._ops import rows
-from .._ops.limits import INTEGERS, WIDER, name_of
-from .._ops.names import key_of_node
-from .._ops.table import Kind
+from ..._event import number
+from ..._ops import rows
+from ..._ops.limits import INTEGERS, WIDER, name_of
+from ..._ops.names import key_of_node
+from ..._ops.table import Kind
+from ..call import Call, Finding
+from ..fault import SENTINEL, UNREPORTED
+from ..microscope import Inner
+from ..notes import NOTE
+from ..sources import classify
+from ..value import Value
 from .sources import explain_bad_operand, explain_loss
 from .wording import (
     Explanation,
@@ -88,7 +88,9 @@ def _values(scene: Scene) -> Explanation | None:
     if not scene.numbers:
         return None
     inputs = (x for x in scene.call.inputs if not isinstance(x, bool))
-    named = [(x.name, n) for x, n in zip(inputs, scene.numbers, strict=True) if isinstance(x, Value)]
+    named = [
+        (x.name, n) for x, n in zip(inputs, scene.numbers, strict=True) if isinstance(x, Value)
+    ]
     return {"values": ", ".join(f"{name} is {number(n)}" for name, n in named) or None}
 
 
@@ -99,7 +101,9 @@ def _bad_operand(scene: Scene) -> Explanation | None:
             return explain_bad_operand(value)
     for x in call.inputs:
         if isinstance(x, float) and (cmath.isnan(x) if is_nan else x == cmath.inf):
-            return because(f"the call was given the number {x}", "write it with masked_fill or full")
+            return because(
+                f"the call was given the number {x}", "write it with masked_fill or full"
+            )
     if call.communicated:
         return because(
             "the value came from a collective inside this call, or was born right after it",
@@ -114,7 +118,9 @@ def _bad_operand(scene: Scene) -> Explanation | None:
 
 def _cast(scene: Scene) -> Explanation | None:
     value = scene.finding.evidence
-    if scene.call.op.kind not in (Kind.CAST, Kind.FILL) or not isinstance(value, int | float | complex):
+    if scene.call.op.kind not in (Kind.CAST, Kind.FILL) or not isinstance(
+        value, int | float | complex
+    ):
         return None
     if not cmath.isfinite(value):
         return because(f"{value} has no integer value", "replace it first, with torch.nan_to_num")
@@ -153,7 +159,7 @@ def _wider_result(scene: Scene) -> Explanation | None:
 
 
 def _inner_op(scene: Scene) -> Explanation | None:
-    return scene.inner and explain_inner(scene.inner, "inside the call")
+    return explain_inner(scene.inner, "inside the call") if scene.inner else None
 
 
 def _masked_row(scene: Scene) -> Explanation | None:
@@ -210,10 +216,12 @@ def _vanished_epsilon(scene: Scene) -> Explanation | None:
     source = linecache.getline(line.filename, line.lineno).partition("#")[0]
     constants = [float(text) for text in re.findall(r"\b\d+(?:\.\d*)?e-\d+\b", source)]
     for module in scene.call.site.modules[:1]:
-        attributes = (inspect.getattr_static(module, n, None) for n in re.findall(r"self\.(\w+)", source))
+        attributes = (
+            inspect.getattr_static(module, n, None) for n in re.findall(r"self\.(\w+)", source)
+        )
         constants += [each for each in attributes if isinstance(each, float)]
     lost = next((c for c in constants if c and not torch.tensor(c, dtype=scene.dtype)), None)
-    return lost and vanished_epsilon(lost, scene.dtype, f"this is {scene.step}") or None
+    return vanished_epsilon(lost, scene.dtype, f"this is {scene.step}") if lost else None
 
 
 def _underflowed_zero(scene: Scene) -> Explanation | None:

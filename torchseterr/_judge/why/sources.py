@@ -4,8 +4,9 @@ from weakref import WeakSet
 
 from torch import UntypedStorage
 
-from .._judge.fault import RECEIVED
-from .._judge.value import Value, first_index
+from ..fault import RECEIVED
+from ..masks import first_index
+from ..value import Value
 from .wording import Explanation, because, best_effort
 
 #: Storages that an asynchronous collective was to write, so that nobody could look at them.

@@ -1,0 +1,88 @@
+"""An autograd node that has just run, and how to run it again."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from .._ops.arguments import tensors_in
+from .._ops.names import key_of_node
+from .._screen.immediate import is_finite
+from .._site.site import Frame, Site
+from .._torch_private import Node, PythonNode, function_of, is_transformed, saved_tensors
+from .birth import located
+from .call import traceless
+from .fault import Origin
+from .microscope import Inner, Microscope
+from .notes import Note
+from .value import Value
+
+
+@dataclass
+class NodeRun:
+    """Its saved tensors are still there, unless the verdict was deferred."""
+
+    node: Node
+    inputs: list[Value | None]
+    outputs: list[Value | None]
+    #: The gradients are plain tensors, so the node can be called on their contents.
+    plain: bool = False
+    note: Note | None = None
+    #: Several outputs share one event.
+    born: dict[str, Origin] = field(default_factory=dict)
+
+    @cached_property
+    def saved(self) -> dict[str, Tensor] | None:
+        if not self.plain or isinstance(self.node, PythonNode):
+            return None
+        saved = saved_tensors(self.node)
+        return None if saved and any(map(is_transformed, saved.values())) else saved
+
+    @property
+    def saw_non_finite(self) -> bool:
+        return self.saved is None or not all(map(is_finite, self.saved.values()))
+
+    def again(self, gradients: list[Tensor | None], around: Any) -> list[Tensor] | None:
+        if self.saved is None or self.node.name().startswith("torch::autograd::CppNode"):
+            return None
+        device = next(value.raw.device for value in self.inputs if value)
+        try:
+            with traceless(device), around:
+                return tensors_in(self.node(*gradients))
+        except Exception:  # no evidence, no more
+            return None
+
+    @cached_property
+    def microscope(self) -> Microscope:
+        microscope = Microscope()
+        self.again([value.raw if value else None for value in self.inputs], microscope)
+        return microscope
+
+    @property
+    def inner(self) -> Inner | None:
+        return self.microscope.birth()
+
+    def written_site(self, backward: Site) -> Site:
+        """For a node that no checked call made: its `backward` method, or else the pass's call."""
+        code = getattr(getattr(function_of(self.node), "backward", None), "__code__", None)
+        if code is None:
+            return backward
+        frame = Frame(code.co_filename, code.co_firstlineno, code.co_name)
+        return Site([frame, *backward.frames], backward.chain)
+
+    @property
+    def key(self) -> str:
+        return self.note.op.key if self.note else key_of_node(self.node.name())
+
+    def fields(self, output: Value, mask: Tensor) -> dict[str, Any]:
+        saved = (Value.of(tensor, name) for name, tensor in (self.saved or {}).items())
+        operands = [value for value in (*self.inputs, *saved) if value][:6]
+        return {
+            "op": self.note.op.name if self.note else self.node.name(),
+            "phase": "backward",
+            "node": self.node.name() if self.note else None,
+            "operands": tuple(value.summary() for value in operands),
+            "reproduction": self.note and self.note.kept,
+            **located(output, mask),
+        }
