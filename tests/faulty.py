@@ -361,7 +361,7 @@ def tangent():
 # Backward
 
 
-@fault("divide", "backward", why="the derivative of sqrt is infinite where result is 0")
+@fault("divide", "backward", why="the derivative of sqrt is infinite where output is 0")
 def steep_derivative():
     root = (leaf(0.0, 1.0) * 2).sqrt()  # here
     root.sum().backward()

@@ -22,9 +22,13 @@ def events(**settings):
 
 
 def first_event(program, **settings):
-    with pytest.raises(NumericalError) as caught, errstate(**(settings or {"all": "raise"})):
-        program()
-    return caught.value.event
+    # The error is not kept: in torch 2.11 its traceback would keep a checkpoint's hooks in force.
+    try:
+        with errstate(**(settings or {"all": "raise"})):
+            program()
+    except NumericalError as error:
+        return error.event
+    pytest.fail("no fault was reported")
 
 
 def source_of(event):

@@ -67,7 +67,7 @@ def test_nodes():
     first = private.next_sequence_number()
     y = x.exp()
     assert private.sequence_number(y.grad_fn) == first
-    assert list(private.saved_tensors(y.grad_fn)) == ["result"]
+    assert list(private.saved_tensors(y.grad_fn)) == ["output"]
     assert private.saved_tensors(checkpoint(torch.exp, x, use_reentrant=False).grad_fn) is None
     assert type(y.grad_fn.next_functions[0][0]) is private.AccumulateGrad
     y.grad_fn.register_hook(lambda *_: seen.extend([private.running_node(), private.graph_task()]))

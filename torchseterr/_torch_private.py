@@ -137,6 +137,16 @@ def compiler_entry() -> tuple[type, str]:
     return require("OutputGraph", sys.modules[COMPILER_MODULE]), "call_user_compiler"
 
 
+def traced_modes_entry() -> tuple[type, str]:
+    """The method by which Dynamo asks whether a mode is on."""
+    home = sys.modules["torch._dynamo.variables.torch_function"]
+    return require("SymbolicTorchFunctionState", home), "in_torch_function_mode"
+
+
+def traced_mode_types(state: Any) -> list[type]:
+    return [mode.python_type() for mode in state.mode_stack]
+
+
 def dynamo_is_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
@@ -170,7 +180,8 @@ def saved_tensors(node: Node) -> dict[str, Tensor] | None:
                 return None
             value = getattr(node, attribute.removeprefix("_raw"))
             if isinstance(value, Tensor):
-                found[attribute.removeprefix("_raw_saved_")] = value
+                name = attribute.removeprefix("_raw_saved_")
+                found[{"self": "input", "result": "output"}.get(name, name)] = value
     return found
 
 

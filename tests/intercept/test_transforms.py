@@ -155,6 +155,8 @@ TRACERS = {
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", TRACERS)
 def test_tracing_gives_the_same_graph(name):
+    if name.startswith("jit") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Softmax(-1))
     if name == "jit_script":
         model.append(nn.TransformerEncoderLayer(4, 2, 4))

@@ -107,6 +107,14 @@ def test_a_nan_from_an_overflow_inside_one_call_is_both():
     assert categories(found) == ["over", "invalid"]
 
 
+@pytest.mark.parametrize("size", [3, 100, 40_000])
+def test_infinities_of_both_signs_are_found_among_nans(size):
+    x = torch.ones(size)
+    with events() as found:
+        (x * tensor([3e38, -3e38, 1.0]).repeat(size)[:size] * 2).square()
+    assert [(e.category, e.count) for e in found] == [("over", size - size // 3)]
+
+
 def test_marks_die_with_their_tensors():
     gc.collect()
     before = len(MARKED)

@@ -23,7 +23,7 @@ from .._site.tracebacks import end_at_the_call
 from .._torch_private import Node
 from .._when_imported import when_imported
 from .graph_replay import EagerGraph, GraphCall
-from .mode import checker_in_place, present_checker
+from .mode import Checker, checker_in_place
 from .patches import Patch, Undo, wrap
 
 _OP = Op(torch.compile, "compile", Kind.ARITHMETIC)
@@ -39,13 +39,9 @@ class _CheckedGraph:
         return getattr(self.compiled, name)
 
     def __call__(self, *args: Any) -> Any:
-        policy, checker = current(), present_checker()
+        policy = current()
         with checker_in_place(None):  # or it would see the calls that generated code makes
-            if (
-                not (checker and policy.checking)
-                or handling.active
-                or private.is_building_a_graph()
-            ):
+            if not policy.checking or handling.active or private.is_building_a_graph():
                 return self.compiled(*args)
             call = GraphCall(self.graph, args, here(), policy)
             first = private.next_sequence_number()
@@ -57,7 +53,7 @@ class _CheckedGraph:
                     spoiled = call.spoiled(outputs)
                     marked = bool(marks.MARKED) and marks.any_marked(tensors_in(args))
                 # A checkpoint's recomputation has been judged already.
-                if (spoiled or (marked and call.uses_held_fault())) and not checker.backward:
+                if (spoiled or (marked and call.uses_held_fault())) and private.graph_task() == -1:
                     call.judge_forward(outputs)
             except NumericalError as error:
                 end_at_the_call(error)
@@ -111,11 +107,21 @@ def _checked_compiler(original: Callable[..., Any]) -> Callable[..., Any]:
     return call_user_compiler
 
 
+def _overlooking_ours(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would otherwise trace other branches, such as attention's slow path."""
+
+    def in_torch_function_mode(state: Any) -> bool:
+        return bool(original(state)) and private.traced_mode_types(state) != [Checker]
+
+    return in_torch_function_mode
+
+
 def _install() -> list[Undo]:
     undo: list[Undo] = []
 
     def patch() -> None:
         undo.append(wrap(*private.compiler_entry(), _checked_compiler))
+        undo.append(wrap(*private.traced_modes_entry(), _overlooking_ours))
 
     undo.append(when_imported(private.COMPILER_MODULE, patch))
     return undo

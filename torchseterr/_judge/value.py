@@ -68,8 +68,10 @@ class Value:
 
     @cached_property
     def _has_inf(self) -> bool:
-        """Or may have: a sum is far quicker than a comparison."""
-        return not self.finite and (self.data.is_complex() or not self.data.nansum().isfinite())
+        """Found by a sum, which is far quicker than a comparison."""
+        if self.finite or self.data.is_complex():
+            return not self.finite
+        return not is_finite(self.data.nan_to_num(0.0, torch.inf, -torch.inf))
 
     @cached_property
     def nowhere(self) -> Tensor:

@@ -32,7 +32,7 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["figure"] = _figure
-    entries = sorted(ranges.modules.values(), key=lambda each: -each.peak) if ranges else []
+    entries = sorted(ranges.modules.values(), key=_rank) if ranges else []
     decades = max([6, *(math.ceil(math.log10(e.peak)) for e in entries if 1 < e.peak < math.inf)])
 
     def position(value: float) -> float:
@@ -71,6 +71,11 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
         half_line=position(_HALF_MAX),
         decades=decades,
     )
+
+
+def _rank(entry: ModuleRange) -> float:
+    """Those beyond float16 stay in the order that they ran in: the first is where it starts."""
+    return -min(entry.peak, _HALF_MAX + 1)
 
 
 def _source(event: Event) -> list[tuple[int, str]]:

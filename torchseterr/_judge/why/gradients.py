@@ -46,7 +46,7 @@ def _steep_derivative(
         return None
     shape, gradient = incoming.raw.shape, incoming.data[index].item()
     saved = {n: element(t, shape, index) for n, t in (run.saved or {}).items()}
-    point = ", ".join(f"{'input' if n == 'self' else n} is {number(v)}" for n, v in saved.items())
+    point = ", ".join(f"{n} is {number(v)}" for n, v in saved.items())
     values = {"values": ", ".join(filter(None, [f"grad is {number(gradient)}", point]))}
     there = [element(slope, shape, index) for slope in slopes or ()]
     if not cmath.isfinite(gradient):
