@@ -406,6 +406,13 @@ def engine_adds_up_gradients():
     (shared * 4e4 + shared * 4e4).sum().backward()
 
 
+@fault("over", "backward", why="added up")
+def engine_adds_up_gradients_of_a_leaf():
+    x = leaf(1e-3, dtype=torch.float16)
+    loss = (x * 4e4 + x * 4e4).sum()
+    loss.backward()  # here
+
+
 @fault("over", "backward", why="(4e+04 + 4e+04)")
 def accumulation_overflows():
     x = leaf(1e-3, dtype=torch.float16)
@@ -532,6 +539,15 @@ def optimizer_epsilon():
 @fault("nan", "optimizer", why="grad already held nan")
 def gradient_was_assigned():
     _stepped(torch.optim.SGD, tensor([nan]), steps=1)
+
+
+@fault("nan", "optimizer")
+def state_was_spoiled_between_steps():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, weight.grad = torch.optim.Adam([weight]), torch.ones(1)
+    optimizer.step(), optimizer.step()
+    optimizer.state[weight]["exp_avg"].fill_(nan)
+    optimizer.step()  # here
 
 
 class Signless(torch.optim.Optimizer):

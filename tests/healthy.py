@@ -180,16 +180,6 @@ def truncated_normal_at_its_edge():
 
 
 @healthy
-def fast_path_of_attention():
-    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    padding = tensor([[False, False, True], [False, True, True]])
-    with torch.no_grad():
-        return nn.TransformerEncoder(layer, 1).eval()(
-            torch.randn(2, 3, 8), src_key_padding_mask=padding
-        )
-
-
-@healthy
 def tensors_without_values():
     with FakeTensorMode():
         torch.zeros(2).log().mul_(2).long()

@@ -1,6 +1,6 @@
 """The interface that mirrors numpy's."""
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from typing_extensions import Never, Unpack
 
@@ -10,6 +10,17 @@ from ._policy import scopes
 from ._policy.allowlist import Entries, as_entries, compile_rules
 from ._policy.settings import Change, Handler
 from ._scoping import Scoped
+
+
+class Actions(TypedDict):
+    divide: Action
+    over: Action
+    under: Action
+    invalid: Action
+    nan: Action
+    inf: Action
+    sparse: Action
+    precision: Action
 
 
 class Settings(TypedDict, total=False):
@@ -39,7 +50,7 @@ def seterr(
     sparse: Action | None = None,
     precision: Action | None = None,
     **unknown: Never,
-) -> dict[str, Action]:
+) -> Actions:
     """Set what each category of fault does in this thread or task. Returns the old settings.
 
     `nan` also sets `invalid`; `inf` also sets `divide` and `over`. `all` leaves out `under` and
@@ -59,7 +70,7 @@ def seterr(
     return old
 
 
-def geterr() -> dict[str, Action]:
+def geterr() -> Actions:
     """The action of each of the eight categories.
 
     >>> with errstate(inf="warn"):
@@ -67,7 +78,7 @@ def geterr() -> dict[str, Action]:
     ('warn', 'ignore')
     """
     synchronise()  # a thread that is older than the default takes it up here
-    return dict(scopes.current().actions)
+    return cast(Actions, dict(scopes.current().actions))
 
 
 def seterrcall(handler: Handler | None) -> Handler | None:

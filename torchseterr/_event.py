@@ -152,7 +152,7 @@ class Event:
 
 def number(value: complex) -> str:
     """A value as reports show it: integers in full, all else to three figures."""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else f"{value + 0.0:.3g}"  # and -0 as 0
 
 
 class _Report(Exception):

@@ -1,7 +1,9 @@
 import itertools
+import random
 import warnings
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from support import first_event
@@ -139,6 +141,20 @@ def test_a_run_that_skips_ends_as_one_that_never_saw_the_batch(kind):
         with pytest.warns(NumericalWarning, match="nothing was updated"):
             assert step(batch(index, "data")) is None
     assert_same_state(run.state(), expected)
+
+
+def test_numpy_and_python_draw_as_if_a_skipped_step_never_was():
+    def draws(factors):
+        np.random.seed(0), random.seed(0)
+
+        @guard(on_fault="skip")
+        def step(factor):
+            return (torch.tensor(np.random.randn() + random.random()) / factor).item()
+
+        return [value for factor in factors if (value := step(factor)) is not None]
+
+    with pytest.warns(NumericalWarning):
+        assert draws([1, 0, 1, 0, 1, 0, 1]) == draws([1] * 4)
 
 
 def test_skips_that_do_not_stop_end_in_an_error():

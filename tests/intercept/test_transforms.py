@@ -165,6 +165,19 @@ def test_tracing_gives_the_same_graph(name):
     assert checked == TRACERS[name](model, torch.ones(2, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_attention_keeps_its_fast_path():
+    def program():
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+        padding = torch.tensor([[False, False, True], [False, True, True]])
+        with torch.no_grad():
+            output = encoder.eval()(torch.randn(2, 3, 8), src_key_padding_mask=padding)
+        assert not output[padding].any()  # which only the fast path leaves zero
+        return output
+
+    assert_silent_and_unchanged(program)
+
+
 def test_version_counters_and_exceptions_are_unchanged():
     def program():
         x, out = torch.ones(3), torch.empty(0)

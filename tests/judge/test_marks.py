@@ -74,12 +74,14 @@ def test_marks_end_when_overwritten(watched):
 
 
 def test_a_raise_leaves_no_mark():
-    x = tensor([-1.0])
-    with errstate(all="raise"):
+    x = tensor([-1.0, 1.0])
+    with errstate(all="raise", divide="ignore"):
         with pytest.raises(NumericalError, match="invalid"):
-            x.sqrt_()
+            x.mul_(2).sub_(tensor([0.0, 1.0])).atanh_()
         with pytest.raises(NumericalError, match="^NaN"):
-            x + 1
+            x[0] + 1
+        with pytest.raises(NumericalError, match="^infinity"):
+            x[1] + 1
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,9 @@ class Buffer:
         return slot
 
     def read(self) -> None:
+        for device in self.devices:
+            if device.type != "cpu":  # the screens may be waiting on other streams than this one
+                torch.accelerator.synchronize(device)
         waiting = [slot for slot in self.slots if slot.pending]
         numbers = iter(read([scalar for slot in waiting for scalar in slot.pending]))
         for slot in waiting:

@@ -76,7 +76,7 @@ def _selection_above(node: Node, graph: Graph) -> str:
         (node,) = consumers
         key = key_of_node(node.name())
         if key in _SELECTIONS and (note := graph.note(node)):
-            return f" from the {note.op.key} at {note.site.line.location}"
+            return f" from the {key if key in ('where', 'masked_fill') else note.op.key} at {note.site.line.location}"
         if not is_elementwise(key):
             break
     return ""

@@ -69,7 +69,7 @@ def range_of(dtype: torch.dtype, value: complex = 1) -> str:
     """Such as "float16 ends at 65,504"."""
     end = limits(dtype)[value.real >= 0]
     whole = abs(end) < 1e6 or not dtype.is_floating_point
-    return f"{name_of(dtype)} ends at {number(int(end) if whole else end)}"
+    return f"{name_of(dtype)} {'ends' if end else 'starts'} at {number(int(end) if whole else end)}"
 
 
 def more_range(dtype: torch.dtype) -> str:
