@@ -283,6 +283,46 @@ def float8_saturates():
     tensor([500.0]).to(torch.float8_e4m3fn)  # here
 
 
+@fault("over", why="70,000 does not fit")
+def cast_in_a_concatenation():
+    return torch.cat([tensor([70_000]), half(1)]) + 1  # here
+
+
+@fault("over", deferred=None)
+def cast_of_a_fill_value():
+    torch.zeros(2, dtype=torch.uint8).masked_fill(tensor([True, False]), -100)  # here
+
+
+@fault("over", deferred=None)
+def cast_of_sparse_values():
+    torch.sparse_coo_tensor([[0]], tensor([1e6]), (1,), dtype=torch.float16)  # here
+
+
+@fault("invalid", deferred=None)
+def nan_summed_as_an_integer():
+    tensor([nan, 1.0]).sum(dtype=torch.long)  # here
+
+
+@fault("inf")
+def a_sentinel_that_lends_its_dtype_excuses_nothing():
+    return tensor([inf, 1.0]).double().to(torch.full((2,), inf)) + 1  # here
+
+
+@fault("over")
+def an_operand_that_beta_ignores_excuses_nothing():
+    torch.addmm(torch.full((1, 1), nan), tensor([[1e30]]), tensor([[1e30]]), beta=0)  # here
+
+
+@fault("divide", deferred="over")
+def singular_system():
+    torch.linalg.solve_triangular(tensor([[0.0]]), tensor([[1.0]]), upper=True)  # here
+
+
+@fault("invalid", why="input holds +inf")
+def softmax_of_a_filled_infinity():
+    torch.full((2,), inf).softmax(0)  # here
+
+
 # Other kinds of tensor
 
 
@@ -548,6 +588,21 @@ def state_was_spoiled_between_steps():
     optimizer.step(), optimizer.step()
     optimizer.state[weight]["exp_avg"].fill_(nan)
     optimizer.step()  # here
+
+
+@fault("nan", "optimizer", why="lr is nan")
+def learning_rate():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, weight.grad = torch.optim.SGD([weight]), torch.ones(1)
+    optimizer.param_groups[0]["lr"] = nan
+    optimizer.step()  # here
+
+
+@fault("invalid", "optimizer")
+def decay_of_a_sentinel():
+    weight = torch.full((2,), inf).requires_grad_()
+    weight.grad = torch.ones(2)
+    torch.optim.SGD([weight], weight_decay=0.1).step()  # here
 
 
 class Signless(torch.optim.Optimizer):

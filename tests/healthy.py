@@ -71,6 +71,24 @@ def filled_infinities():
 
 
 @healthy
+def other_ways_to_write_an_infinity():
+    x = torch.randn(3)
+    padded = nn.utils.rnn.pad_sequence([x, x[:1]], padding_value=inf)
+    empty = torch.segment_reduce(x, "min", lengths=tensor([3, 0]))
+    return padded + 1, F.threshold(x, 0.0, inf) + 1, empty + 1
+
+
+@healthy
+def a_marked_tensor_lends_its_dtype():
+    distances = torch.full((2, 3), inf)
+    return (
+        torch.arange(3).to(distances),
+        distances.new_tensor([1.0, 2.0]),
+        torch.ones(5).type_as(distances),
+    )
+
+
+@healthy
 def sentinel_changes_sign():
     return (-torch.full((2,), -inf) + 1).abs().sqrt()
 

@@ -75,6 +75,22 @@ def test_a_gradient_that_really_is_infinite_stays_and_is_reported():
         assert first_event(lambda: jacfwd(torch.sqrt)(torch.zeros(1))).category == "divide"
 
 
+def test_a_write_to_a_view():
+    x = tensor([0.0, 4.0], requires_grad=True)
+    with nansafe():
+        y = x.clone()
+        y[:1].sqrt_()
+        y[1].backward()
+    assert x.grad.tolist() == [0.0, 1.0]
+
+
+def test_a_compiled_function():
+    x = tensor([0.0, 2.0], requires_grad=True)
+    with nansafe():
+        torch.compile(trapped, backend="aot_eager")(x, 1).backward()
+    assert x.grad.tolist() == [0.0, 0.5]
+
+
 def test_healthy_gradients_are_identical():
     model, x = (
         nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, activation="gelu"),

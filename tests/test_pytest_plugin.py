@@ -61,6 +61,23 @@ def test_a_policy_covers_tests_and_fixtures_and_is_summed_up(pytester, arguments
     )
 
 
+def test_a_wider_fixtures_settings_last_as_long_as_it_does(pytester):
+    pytester.makepyfile("""
+        import pytest, torch, torchseterr
+
+        @pytest.fixture(scope="module", autouse=True)
+        def lenient():
+            with torchseterr.errstate(divide="ignore"):
+                yield
+
+        @pytest.mark.parametrize("number", range(2))
+        def test(number):
+            torch.zeros(1).log()
+            assert torchseterr.geterr()["over"] == "raise"
+    """)
+    pytester.runpytest_subprocess("--torchseterr=raise").assert_outcomes(passed=2)
+
+
 def test_unused_it_does_not_import_torch(pytester):
     pytester.makepyfile(
         "import sys\ndef test(): assert 'torchseterr._pytest_plugin' in sys.modules and 'torch' not in sys.modules"

@@ -11,10 +11,13 @@ def load() -> None:
         return
     from ._policy.grammar import parse
 
-    if settings := parse(text, "TORCHSETERR"):
-        from ._api import set_default
+    try:
+        if settings := parse(text, "TORCHSETERR"):
+            from ._api import set_default
 
-        set_default(**settings)
+            set_default(**settings)
+    except ValueError as error:  # which torch would bury under advice to turn us off
+        raise SystemExit(error) from None
 
 
 def inherit(

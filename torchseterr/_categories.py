@@ -32,6 +32,8 @@ def expand(keywords: Mapping[str, object]) -> dict[str, Action]:
     """The categories that `keywords` set: a keyword beats its umbrella, which beats `all`."""
     given: dict[str, Action] = {}
     for name, action in keywords.items():
+        if name in ("allow", "call", "deferred"):
+            raise TypeError(f"seterr takes only categories: give {name}= to errstate instead")
         if name != "all" and name not in CATEGORIES:
             raise TypeError(
                 f"{name!r} is not a category; the categories are all, {', '.join(CATEGORIES)}"

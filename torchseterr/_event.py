@@ -156,10 +156,10 @@ def number(value: complex) -> str:
 
 
 class _Report(Exception):
-    # One argument, which may be text: that is how DataLoader rebuilds a worker's error.
-    @property
-    def event(self) -> Event | None:
-        return self.args[0] if self.args and isinstance(self.args[0], Event) else None
+    def __init__(self, event: Event | str = "") -> None:
+        """DataLoader rebuilds a worker's error from its text, which leaves no event."""
+        super().__init__(str(event))
+        self.event = event if isinstance(event, Event) else None
 
 
 class NumericalError(_Report, FloatingPointError):

@@ -9,8 +9,6 @@ import pytest
 
 from ._policy.grammar import parse
 
-_SCOPES = pytest.StashKey[ExitStack]()
-_SITES = pytest.StashKey[list[str]]()
 _HELP = "check torch calls for NaN, inf and overflow: a policy as in TORCHSETERR, such as raise"
 
 
@@ -30,38 +28,49 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Checking:
+    """The option is the session's default. Each test has a scope inside its wider fixtures'."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
+        self.session: ExitStack | None = None
+        self.item: pytest.Item | None = None  # which has yet to get its scope
+        self.sites: list[str] = []
         self.counts: Counter[str] = Counter()
         self.first_test: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        marks = list(item.iter_markers("errstate"))
-        if self.settings or marks:
-            self._enter(item, marks)
+        self.item = item if self.settings or item.get_closest_marker("errstate") else None
+        if self.item and self.session is None:
+            self._start()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        if fixturedef.scope == "function":
+            self._enter()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if _SCOPES not in item.stash:
+        if not (self.settings or item.get_closest_marker("errstate")):
             return (yield)
         from . import errstate
         from ._policy.scopes import current
 
+        self._enter()
         with errstate(deferred=current().deferred):  # so that what is still held fails the test
             return (yield)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
-        with item.stash.get(_SCOPES, ExitStack()):
-            return (yield)
+    def pytest_unconfigure(self) -> None:
+        if self.session:
+            self.session.close()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         report = yield
-        if sites := item.stash.get(_SITES, None):  # on the report, which also crosses xdist
-            report.torchseterr, sites[:] = list(sites), []
+        if self.sites:  # on the report, which also crosses xdist
+            report.torchseterr, self.sites = self.sites, []
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -75,21 +84,31 @@ class _Checking:
         for site, count in self.counts.most_common():
             terminalreporter.line(f"{count:>5} x {site}, first in {self.first_test[site]}")
 
-    def _enter(self, item: pytest.Item, marks: list[pytest.Mark]) -> None:
-        from . import Event, errstate, set_default
+    def _start(self) -> None:
+        from . import Event, set_default
         from ._actions import LISTENERS
         from ._intercept.install import restoring_default
 
         def listen(event: Event) -> None:
-            sites.append(f"{event.location}: {event.headline}")
+            self.sites.append(f"{event.location}: {event.headline}")
 
-        sites = item.stash[_SITES] = []
-        stack = item.stash[_SCOPES] = ExitStack()
+        self.session = ExitStack()
         LISTENERS.append(listen)
-        stack.callback(LISTENERS.remove, listen)
+        self.session.callback(LISTENERS.remove, listen)
+        self.session.enter_context(restoring_default())
+        set_default(**self.settings)
+
+    def _enter(self) -> None:
+        item, self.item = self.item, None
+        if item is None:
+            return
+        from . import errstate
+        from ._intercept.install import restoring_default
+
+        stack = ExitStack()
+        item.addfinalizer(stack.close)
         stack.enter_context(restoring_default())
-        set_default(**self.settings)  # for the threads that the test starts
-        stack.enter_context(errstate(**self.settings))
-        for mark in reversed(marks):
+        stack.enter_context(errstate())
+        for mark in reversed(list(item.iter_markers("errstate"))):
             from_text = parse(",".join(mark.args), "pytest.mark.errstate")
             stack.enter_context(errstate(**from_text | dict(mark.kwargs)))

@@ -74,6 +74,7 @@ _PLAIN_DISPATCH = require("_C._disabled_torch_dispatch_impl")
 # Dynamo
 _eval_frame = require("_C._dynamo.eval_frame")
 _SKIP = require("_FrameAction.SKIP", _eval_frame)
+never_compiled = require("_disable_dynamo")
 COMPILER_MODULE = "torch._dynamo.output_graph"
 
 

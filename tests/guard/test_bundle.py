@@ -1,5 +1,6 @@
 import errno
 import os
+from collections import UserDict, namedtuple
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -72,6 +73,26 @@ def test_the_whole_step_can_be_repeated(tmp_path):
     assert first_event(lambda: run.step(*bundle.args, **bundle.kwargs)).operands == event.operands
     with pytest.raises(ValueError, match="in this order: module, optimizer, StepLR"):
         bundle.restore(run.optimizer)
+
+
+class Graph:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device):
+        return self
+
+
+def test_batches_of_other_classes_are_put_back_and_keep_their_fields(tmp_path):
+    def step(graph, pair, mapping):
+        graph.x = graph.to("cpu").x.log()
+        return graph.x.sum() + pair.first + mapping["y"]
+
+    pair = namedtuple("Pair", "first second")(1, 2)
+    with pytest.raises(NumericalError, match="divide by zero"):
+        guard(bundle=tmp_path)(step)(Graph(torch.zeros(1)), pair, UserDict(y=3))
+    bundle = load_bundle(next(tmp_path.iterdir()))
+    assert first_event(lambda: step(*bundle.args)).why == bundle.event.why
 
 
 def test_only_the_newest_are_kept(tmp_path):

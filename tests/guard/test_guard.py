@@ -1,8 +1,10 @@
 import itertools
 import random
 import warnings
+from functools import partial
 from unittest import mock
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -190,6 +192,63 @@ def test_a_fault_after_the_first_update_does_not_repeat_it():
     torch.testing.assert_close(
         list(run.model.parameters()), list(expected.model.parameters()), rtol=0, atol=0
     )
+
+
+def test_a_nan_that_makes_the_step_raise_is_named_and_other_errors_stay():
+    run = Run()
+
+    @guard(*run.objects)
+    def step(batch, scale):
+        torch.distributions.Normal(run.model(batch), scale, True).log_prob(
+            torch.ones(())
+        ).backward()
+        run.optimizer.step()
+
+    before = run.state()
+    assert fault_of(step, batch(0, "forward"), 1.0).module == "gate"
+    assert_same_state(run.state(), before)
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        step(batch(0), -1.0)
+
+
+@pytest.mark.parametrize("given", ["model", "nothing", "wrapped"])
+def test_an_optimizer_that_was_not_given_as_it_is_is_held_back_too(given):
+    run = Run()
+    state = {"model": [run.model], "nothing": []}.get(given)
+    if state is None:
+        run.optimizer = accelerate.Accelerator(cpu=True).prepare(run.optimizer)
+        state = [run.model, run.optimizer]
+    before = [parameter.clone() for parameter in run.model.parameters()]
+    assert fault_of(guard(*state)(run.step), batch(0, "backward")).module == "gate"
+    assert all(map(torch.equal, before, run.model.parameters()))
+
+
+def test_a_replay_does_not_write_an_average_twice():
+    def averaged(guarded):
+        run = Run()
+        average = torch.optim.swa_utils.AveragedModel(run.model)
+
+        def step(batch):
+            run.step(batch), average.update_parameters(run.model)
+            return {"no validation yet": float("nan")}
+
+        for index in range(3):
+            (guard(*run.objects, average)(step) if guarded else step)(batch(index))
+        return average.state_dict()
+
+    torch.testing.assert_close(averaged(True), averaged(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("outermost", ["guard", "compile"])
+def test_a_step_that_is_compiled_as_a_whole(outermost):
+    run = Run()
+    wrappers = [partial(torch.compile, backend="aot_eager"), guard(*run.objects)]
+    inner, outer = wrappers if outermost == "guard" else wrappers[::-1]
+    step = outer(inner(run.step))
+    step(batch(0))
+    before = run.state()
+    assert fault_of(step, batch(1, "backward")).module == "gate"
+    assert_same_state(run.state(), before)
 
 
 def test_inference_and_buffers():

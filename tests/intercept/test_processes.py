@@ -32,7 +32,15 @@ def test_the_variable_survives_our_being_imported_first_and_reaches_threads():
 
 def test_a_bad_value_is_named():
     result = python("-c", "import torch", TORCHSETERR="nan=rase")
-    assert "TORCHSETERR: 'rase' is not an action" in result.stderr
+    assert result.stderr.startswith("TORCHSETERR: 'rase' is not an action")
+    assert result.returncode == 1
+
+
+def test_a_fault_that_is_found_at_exit_fails_the_process(tmp_path):
+    code = "import torch; file = open('kept', 'w'); file.write('text'); torch.zeros(1).log()"
+    result = python("-c", code, cwd=tmp_path, TORCHSETERR="raise,deferred")
+    assert (result.returncode, (tmp_path / "kept").read_text()) == (1, "text")
+    assert result.stderr.startswith("torchseterr.NumericalError: divide by zero")
 
 
 def test_unset_it_imports_nothing_more():
@@ -62,7 +70,7 @@ def test_workers_follow_the_thread_that_made_them(tmp_path, method):
         if __name__ == "__main__":
             load()
             try:
-                load(all="raise", allow=[torch.div])
+                load(all="raise", allow=[torch.div], deferred=True)
             except torchseterr.NumericalError as error:
                 print(error)
     """

@@ -44,6 +44,16 @@ def test_a_separate_fault_in_the_same_tensor_is_an_event():
     ]
 
 
+def test_a_separate_fault_in_the_same_parameter_is_an_event():
+    weight = nn.Parameter(torch.ones(2, dtype=torch.float16))
+    optimizer = torch.optim.SGD([weight], lr=2.0)
+    with events() as found:
+        for gradient in ([6e4, 0], [1, 1], [0, 6e4]):
+            weight.grad = tensor(gradient, dtype=torch.float16)
+            optimizer.step()
+    assert categories(found) == ["over", "over"]
+
+
 def test_marks_follow_views_and_copies_element_by_element():
     with events() as found:
         both = torch.cat([tensor([-1.0]).sqrt(), tensor([nan])]).flip(0).double()

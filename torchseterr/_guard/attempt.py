@@ -1,24 +1,31 @@
 """One run of a guarded step, which is cut short before a bad update."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._actions import collecting
 from .._categories import expand
 from .._event import Summary
 from .._intercept.engine import AFTER_BACKWARD
 from .._intercept.scaler import ON_SCALE
+from .._judge.birth import is_distributed
 from .._judge.fault import Fault
 from .._policy.scopes import current
 from .._policy.settings import Change
 from .._scoping import Scoped
 from .._site.modules import remember
-from .._torch_private import dynamo_is_imported, unobserved
+from .._torch_private import dynamo_is_imported, keep_from_dynamo, never_compiled, unobserved
 from .screens import Screens
 from .state import Snapshot, State
 
@@ -27,6 +34,9 @@ _CHECKING = [
     Scoped(Change(expand({"all": "raise"}), {"deferred": False, "keep_calls": keep_calls}))
     for keep_calls in (False, True)
 ]
+
+
+_VALUE_CHECKS = (RuntimeError, ValueError, ArithmeticError, AssertionError)
 
 
 class _Stop(BaseException):
@@ -56,6 +66,8 @@ class Attempt:
         self.updates = self.stops = 0
         self.returned: Any = None
         self.finished = False
+        self.error: Exception | None = None
+        self.thread = threading.get_ident()
         self._scopes: ExitStack | None = None
         self._hidden: list[tuple[Any, Any]] | None = None
 
@@ -67,10 +79,11 @@ class Attempt:
             AFTER_BACKWARD.set(self.screens.after_backward),
             ON_SCALE.set(self.screens.on_scale),
         )
-        hooks = []
-        for optimizer in self.state.optimizers:
-            hooks.append(optimizer.register_step_pre_hook(self._before_step))
-            hooks.append(optimizer.register_step_post_hook(self._after_step))
+        # Global hooks also see an optimizer that was not given, or is inside a wrapper.
+        hooks = (
+            register_optimizer_step_pre_hook(partial(_before_step, self)),
+            register_optimizer_step_post_hook(partial(_after_step, self)),
+        )
         try:
             try:
                 if self.checked:
@@ -81,15 +94,26 @@ class Attempt:
             self._decide(self.screens.at_end(self.returned))
         except _Stop:
             pass
-        except Exception:
-            if not self.faults:  # or else the bad value has made the step itself fail
-                raise
-            self.named = True
+        except _VALUE_CHECKS as error:
+            self._failed(error)
         finally:
             AFTER_BACKWARD.reset(listening[0])
             ON_SCALE.reset(listening[1])
             for hook in hooks:
                 hook.remove()
+
+    def _failed(self, error: Exception) -> None:
+        """Distributions, losses and samplers raise on a NaN before any screen can see it."""
+        if self.faults:
+            self.named = True
+        elif self.checked or isinstance(error, torch.OutOfMemoryError) or self._voters():
+            raise error
+        else:
+            self.error, self.suspected = error, True
+            self.stops += 1
+
+    def _is_mine(self, optimizer: Optimizer) -> bool:
+        return threading.get_ident() == self.thread and self.screens.snapshot.adopt(optimizer)
 
     def _start_checking(self) -> None:
         """Faults are collected and not raised, so that every rank gets to the next decision."""
@@ -106,7 +130,9 @@ class Attempt:
         if scopes:
             scopes.close()
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if not self._is_mine(optimizer):
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._before_update(optimizer)
@@ -136,7 +162,9 @@ class Attempt:
         elif not (self.checked or again or self.screens.update_is_safe(optimizer)):
             self._start_checking()
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._is_mine(optimizer):
+            return
         if not self.checked:
             self._stop_checking()
         for parameter, grad in self._hidden or ():
@@ -148,30 +176,37 @@ class Attempt:
         """Every rank comes here at the same points, and stops or goes on with the others."""
         self.stops += 1
         self.named, suspected = self._on_any_rank(bool(self.faults), bool(bad))
-        if self.first and self.stops == self.first.stops and not (self.named or suspected):
-            self.vanished = True
+        if self.first and self.stops == self.first.stops and not self.named:
+            if self.first.error:
+                raise _Stop
+            self.vanished = not suspected
         # Under full checking, a bad value with no fault is a mask, a fill, or allowed.
         self.suspected = suspected and not self.checked
         if self.named or self.suspected or self.vanished:
             self.bad = bad
             raise _Stop
 
+    def _voters(self) -> Any:
+        """The process group whose ranks train together, if there is one."""
+        if not is_distributed():
+            return None
+        snapshot = self.screens.snapshot
+        for module in snapshot.modules:
+            if isinstance(module, DistributedDataParallel):
+                return module.process_group
+        sharded = any(hasattr(each, "device_mesh") for each in snapshot.parameters)
+        return torch.distributed.group.WORLD if sharded else None
+
     def _on_any_rank(self, *flags: bool) -> list[bool]:
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return list(flags)
-        modules = self.screens.snapshot.modules
-        ddp = next(
-            (
-                m
-                for m in modules
-                if isinstance(getattr(m, "_orig_mod", m), torch.nn.parallel.DistributedDataParallel)
-            ),
-            None,
-        )
-        parameters = self.screens.snapshot.parameters
-        if ddp is None and not any(hasattr(each, "device_mesh") for each in parameters):
+        if (group := self._voters()) is None:
             return list(flags)
         with unobserved():
-            votes = torch.tensor(flags, dtype=torch.int32, device=parameters[0].device)
-            torch.distributed.all_reduce(votes, group=ddp and ddp.process_group)
+            device = self.screens.snapshot.parameters[0].device
+            votes = torch.tensor(flags, dtype=torch.int32, device=device)
+            torch.distributed.all_reduce(votes, group=group)
             return [bool(vote) for vote in votes.tolist()]
+
+
+# A step may be compiled as a whole, and Dynamo would trace whatever it calls.
+_before_step, _after_step = map(never_compiled, (Attempt.before_step, Attempt.after_step))
+keep_from_dynamo(Screens.after_backward)

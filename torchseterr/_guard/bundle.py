@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections import Counter
+from collections import Counter, OrderedDict, namedtuple
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from .._event import Event
 from .._judge.fault import Reproduction
 from .._screen.contents import contents
 from .._torch_private import has_own_dispatch, unobserved
+from .batch import is_record
 from .state import set_random_state
 
 FORMAT, VERSION = "torchseterr bundle", 1
@@ -31,6 +32,20 @@ _CONSTANTS = {
 
 class BundleError(ValueError):
     """The file is not a bundle that this version can use."""
+
+
+class Fields(dict[Any, Any]):
+    """Stands in for a batch whose own class cannot be loaded without running its code."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def to(self, *args: Any, **kwargs: Any) -> "Fields":
+        moved = {k: v.to(*args, **kwargs) for k, v in self.items() if isinstance(v, Tensor)}
+        return Fields(self | moved)
 
 
 @dataclass(frozen=True)
@@ -136,6 +151,8 @@ def _encode(value: Any) -> Any:
         return value
     if isinstance(value, torch.dtype | torch.device):
         return value
+    if type(value) not in (dict, OrderedDict) and (fields := _fields_of(value)) is not None:
+        return {_TAG: "tuple" if isinstance(value, tuple) else "record", "value": _encode(fields)}
     if isinstance(value, Mapping):
         return {_encode(key): _encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -146,9 +163,17 @@ def _encode(value: Any) -> Any:
         return {_TAG: "slice", "value": _encode((value.start, value.stop, value.step))}
     if value is Ellipsis or isinstance(value, torch.memory_format | torch.layout):
         return {_TAG: "constant", "value": str(value)}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {each.name: _encode(getattr(value, each.name)) for each in dataclasses.fields(value)}
     return None if isinstance(value, torch.Generator) else f"<{type(value).__name__}, not saved>"
+
+
+def _fields_of(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, tuple):
+        return dict(zip(value._fields, value, strict=True)) if hasattr(value, "_fields") else None
+    if isinstance(value, Mapping) or (is_record(value) and hasattr(value, "keys")):
+        return {key: value[key] for key in value.keys()}  # noqa: SIM118
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return vars(value) if is_record(value) else None
 
 
 def _decode(value: Any) -> Any:
@@ -158,6 +183,10 @@ def _decode(value: Any) -> Any:
         return value
     if value.get(_TAG) == "array":
         return value["value"].numpy()
+    if value.get(_TAG) == "record":
+        return Fields(_decode(value["value"]))
+    if value.get(_TAG) == "tuple":
+        return namedtuple("Fields", value["value"], rename=True)(*_decode(value["value"]).values())
     if value.get(_TAG) == "slice":
         return slice(*value["value"])
     if value.get(_TAG) == "constant":

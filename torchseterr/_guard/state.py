@@ -2,9 +2,9 @@
 
 import copy
 import ctypes
-import dataclasses
 import random
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -14,9 +14,8 @@ from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .._torch_private import scaler_snapshot, tables_of
-
-Undo = Callable[[], object]
+from .._torch_private import scaler_snapshot, tables_of, version
+from .batch import Undo, keep_batch, put_back
 
 
 class State:
@@ -89,19 +88,57 @@ class Snapshot:
                     self.buffers.append((module, name, buffer, buffer.detach().clone()))
         self.modes = [module.training for module in modules]
         self.undo: list[Undo] = []
-        self.unused = [optimizer for optimizer in state.optimizers if not optimizer.state]
-        for optimizer in state.optimizers:
-            self.undo.append(_settings_of(optimizer))
-            for group in optimizer.param_groups:
-                parameters.update(zip(map(id, group["params"]), group["params"], strict=True))
         parameters.pop(id(None), None)
+        self._by_id = parameters
         self.parameters = list(parameters.values())
         self.had_grad = [parameter.grad is not None for parameter in self.parameters]
+        self.versions = list(map(version, self.parameters))
+        self.optimizers: list[Optimizer] = []
+        self.unused: list[Optimizer] = []
+        for optimizer in state.optimizers:
+            self._include_optimizer(optimizer)
         self.scalers: list[GradScaler] = []
         for each in state.others:
             self.include(each)
         for each in (*batch[0], *batch[1].values()):
-            _keep_batch(each, self.undo, seen)
+            keep_batch(each, self.undo, seen)
+
+    def adopt(self, optimizer: Optimizer) -> bool:
+        """Whether an optimizer that is about to step trains the model. If so, it is included."""
+        if optimizer not in self.optimizers:
+            trained = _trained_by([optimizer])
+            if self.modules and not any(id(each) in self._by_id for each in trained):
+                return False
+            if not any(isinstance(each, torch.nn.Parameter) for each in trained):
+                return False
+            self._include_optimizer(optimizer)
+        return True
+
+    def _include_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizers.append(optimizer)
+        self.undo.append(_settings_of(optimizer))
+        if not optimizer.state:
+            self.unused.append(optimizer)
+        for parameter in _trained_by([optimizer]):
+            if id(parameter) not in self._by_id:
+                self._by_id[id(parameter)] = parameter
+                self.parameters.append(parameter)
+                self.had_grad.append(False)
+                self.versions.append(version(parameter))
+
+    def changed_parameters(self, *, trained: bool = True) -> list[Tensor]:
+        left_out = set() if trained else set(map(id, _trained_by(self.optimizers)))
+        pairs = zip(self.parameters, self.versions, strict=True)
+        return [p for p, old in pairs if version(p) != old and id(p) not in left_out]
+
+    @contextmanager
+    def preserving(self, tensors: list[Tensor]) -> Iterator[None]:
+        copies = [tensor.detach().clone() for tensor in tensors]
+        try:
+            yield
+        finally:
+            for tensor, old in zip(tensors, copies, strict=True):
+                put_back(tensor, old)
 
     def include(self, other: Any) -> None:
         if isinstance(other, GradScaler):
@@ -121,7 +158,7 @@ class Snapshot:
             module.training = mode
         for module, name, buffer, old in self.buffers:
             tables_of(module)[2][name] = buffer
-            _put_back(buffer, old)
+            put_back(buffer, old)
         # A step starts from no gradients, whether it clears them first or the one before did.
         for parameter, had_grad in zip(self.parameters, self.had_grad, strict=True):
             if had_grad and parameter.grad is not None:
@@ -134,6 +171,10 @@ class Snapshot:
             optimizer.state.clear()  # LBFGS makes its own before it calls the closure
 
 
+def _trained_by(optimizers: list[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
 def _settings_of(optimizer: Optimizer) -> Undo:
     groups = [group.copy() for group in optimizer.param_groups]
     for group in groups:
@@ -144,49 +185,10 @@ def _settings_of(optimizer: Optimizer) -> Undo:
         for group, old in zip(optimizer.param_groups, groups, strict=False):
             for key, value in old.items():
                 if key == "lr" and isinstance(value, Tensor):
-                    _put_back(group[key], value)
+                    put_back(group[key], value)
                 else:
                     group[key] = value
         for name in ("grad_scale", "found_inf"):  # lent by a scaler whose `step` was cut short
             vars(optimizer).pop(name, None)
 
     return undo
-
-
-def _put_back(tensor: Tensor, old: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if tensor.shape != old.shape:
-            tensor.data = old.clone()
-        elif tensor.layout is not torch.strided or not _same_bits(tensor, old):
-            tensor.copy_(old)
-
-
-def _same_bits(tensor: Tensor, old: Tensor) -> bool:
-    return bool(((tensor == old) | ((tensor != tensor) & (old != old))).all())
-
-
-def _keep_batch(batch: Any, undo: list[Undo], seen: set[int]) -> None:
-    """A step may change its batch in place, or take entries out of it."""
-    if id(batch) in seen:
-        return
-    seen.add(id(batch))
-    inside: Iterable[Any] = ()
-    if isinstance(batch, Tensor):
-        tensor = batch.detach().clone()
-        undo.append(lambda: _put_back(batch, tensor))
-    elif isinstance(batch, numpy.ndarray) and batch.flags.writeable:
-        array = batch.copy()
-        undo.append(lambda: numpy.copyto(batch, array))
-    elif isinstance(batch, MutableMapping):
-        items = dict(batch)
-        undo.append(lambda: (batch.clear(), batch.update(items)))  # type: ignore[func-returns-value]
-        inside = items.values()
-    elif isinstance(batch, list):
-        inside = list(batch)
-        undo.append(lambda: batch.__setitem__(slice(None), inside))
-    elif isinstance(batch, tuple):
-        inside = batch
-    elif dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
-        inside = [vars(batch)] if not isinstance(batch, type) else ()
-    for each in inside:
-        _keep_batch(each, undo, seen)

@@ -17,6 +17,7 @@ from .._intercept.engine import ENGINE
 from .._intercept.scaler import SCALER
 from .._judge.birth import is_distributed
 from .._site.tracebacks import end_at_the_call
+from .._torch_private import dynamo_is_imported, never_compiled
 from .attempt import Attempt
 from .bundle import write_bundle
 from .state import Snapshot, State
@@ -98,10 +99,11 @@ class guard:
         last = first = Attempt(self._state, snapshot, checked=checked, keep_calls=keep_calls)
         first.run(lambda: step(*args, **kwargs))
         if first.suspected and not first.named:
-            snapshot.restore(updated=first.updates > 0)
             last = Attempt(self._state, snapshot, checked=True, keep_calls=keep_calls, first=first)
-            last.run(lambda: step(*args, **kwargs))
+            _replay(last, first, snapshot, lambda: step(*args, **kwargs))
         if not (last.named or last.vanished):
+            if first.error:
+                raise first.error
             self._skips = 0
             return first.returned if first.finished and first.updates else last.returned
 
@@ -109,6 +111,7 @@ class guard:
         if not updated:
             snapshot.restore()
         event = last.faults[0].event if last.faults else _unnamed(step, first, last)
+        updated = updated or bool(snapshot.changed_parameters())
         outcome = "the parameters have changed" if updated else "nothing was updated"
         notes = [event.note, f"step {self._steps:,}: {outcome}"]
         if self._folder:
@@ -143,6 +146,16 @@ class guard:
         except Exception as error:  # a full disk must not mask the numerical error
             return f"no bundle could be written: {error}"
         return f"saved as {path}"
+
+
+def _replay(attempt: Attempt, first: Attempt, snapshot: Snapshot, step: Callable[[], Any]) -> None:
+    # What the step wrote without an optimizer, such as an average, must not be written twice.
+    written = snapshot.changed_parameters(trained=False)
+    if first.finished and first.updates:  # and buffers should not reflect the new parameters
+        written += [buffer for _, _, buffer, _ in snapshot.buffers]
+    with snapshot.preserving(written):
+        snapshot.restore(updated=first.updates > 0)
+        (never_compiled(Attempt.run) if dynamo_is_imported() else Attempt.run)(attempt, step)
 
 
 def _unnamed(step: Callable[..., Any], first: Attempt, last: Attempt) -> Event:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from .. import _torch_private as private
 from .._actions import handling, report
@@ -70,13 +71,14 @@ def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: Pass | None) -> A
     written = written_by(op, args, kwargs)
     before, waiting = Before(written), None
     with private.no_torch_function():
-        if policy.defers and op.kind is not Kind.SPARSE:
+        # A DataLoader worker has no drain point, and no device to wait for.
+        if policy.defers and op.kind is not Kind.SPARSE and get_worker_info() is None:
             waiting = deferring.Waiting(op, args, kwargs, written, policy, backward)
         elif policy.checking:
             _look_before(op, args, kwargs, policy, before)
         dual = private.forward_ad._current_level >= 0 and tangents.Duals(op, args, kwargs, written)
         kept = policy.keep_calls and keeping.keep(op, args, kwargs)
-    if policy.defers and op.kind is Kind.READ:
+    if waiting and op.kind is Kind.READ:
         deferring.drain_for_read(args)
     elif before.marked:
         report(_used_faults(op, args, kwargs))
@@ -88,7 +90,7 @@ def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: Pass | None) -> A
         with private.no_torch_function():
             if dual and op.elementwise:
                 returned = safe_tangents.repair(op, dual.args, kwargs, returned, bool(written))
-            safe_gradients.protect_new_nodes(results_of(returned, written), first)
+            safe_gradients.protect_new_nodes(op, results_of(returned, written), first)
     else:
         returned = op.func(*args, **kwargs)
     if not policy.checking:

@@ -23,7 +23,7 @@ from .._site.tracebacks import end_at_the_call
 from .._torch_private import Node
 from .._when_imported import when_imported
 from .graph_replay import EagerGraph, GraphCall
-from .mode import Checker, checker_in_place
+from .mode import Checker, checker_in_place, present_checker
 from .patches import Patch, Undo, wrap
 
 _OP = Op(torch.compile, "compile", Kind.ARITHMETIC)
@@ -40,6 +40,9 @@ class _CheckedGraph:
 
     def __call__(self, *args: Any) -> Any:
         policy = current()
+        if policy.nansafe:  # whose repairs cannot reach inside generated code
+            with checker_in_place(present_checker() or Checker()):
+                return self.graph.run(here(), *args)
         with checker_in_place(None):  # or it would see the calls that generated code makes
             if not policy.checking or handling.active or private.is_building_a_graph():
                 return self.compiled(*args)

@@ -114,7 +114,9 @@ class Waiting:
             return None
         if is_cast and is_uninitialised(contents(leaf)):
             return None
-        return self.backlog.screen(leaf, ranged=is_cast and leaf.dtype in INTEGERS)
+        return self.backlog.screen(
+            leaf, ranged=(is_cast or self.op.joins) and leaf.dtype in INTEGERS
+        )
 
     def _pole(self, args: Args, kwargs: Kwargs) -> dict[str, Slot]:
         inputs = given(args, kwargs)

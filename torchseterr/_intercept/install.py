@@ -1,6 +1,8 @@
 """Keeps the mode and the patches in place for exactly as long as some policy needs them."""
 
 import atexit
+import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from .._actions import report
+from .._event import NumericalError
 from .._judge import holds, marks
 from .._judge.backlog import drain
 from .._policy import scopes
@@ -163,5 +166,11 @@ _EVERYTHING = Patch(_install)
 def _at_exit() -> None:
     try:
         settle()
+    except NumericalError as error:
+        sys.excepthook(type(error), error.with_traceback(None), None)
+        if os.name == "posix":
+            # Python ignores an error here. C's exit handlers run last, with all else cleaned up.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
     finally:
         _thread.lease = None

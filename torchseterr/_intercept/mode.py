@@ -66,6 +66,8 @@ class Checker(TorchFunctionMode):
             if type(result) is Tensor:
                 if result.requires_grad and not op.quiet:
                     leave_note(op, (result,), first, policy)
+                if op.joins and result.dtype is torch.float16:  # which an integer can overflow
+                    return conclude(op, args, kwargs or {}, result, first, self.backward)
                 if lane == NOTE or (lane == NOTE_UNLESS_CAST and result.dtype is args[0].dtype):
                     return result
                 if (

@@ -16,18 +16,21 @@ from .._actions import handling, report
 from .._event import NumericalError
 from .._judge import marks
 from .._judge.backlog import drain
-from .._judge.fault import Origin
+from .._judge.marks import Marks
 from .._judge.update import Update, judge_update
 from .._ops.arguments import operands_of
 from .._policy.scopes import current
 from .._screen.contents import contents
-from .._screen.updates import UpdateScreen
+from .._screen.immediate import all_finite
 from .._site.modules import local_variable
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import is_building_a_graph, unobserved
 from .mode import checker_in_place, present_checker
 from .patches import Patch, wrap
+
+# A bad value in a numerator shows in the parameter. One in a denominator may not.
+_NUMERATORS = ("state_steps", "exp_avgs", "momentum_buffer_list", "muon_momentum_bufs")
 
 
 @cache
@@ -49,6 +52,7 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
     names = list(parameters)  # the parameters come first, and then their gradients
     lists = [name for name in names if "list[" in str(parameters[name].annotation)]
     lists.remove(names[1])
+    screened = [name for name in lists if name not in _NUMERATORS]
 
     def update(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _is_one_call(kwargs):
@@ -57,18 +61,18 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with checker_in_place(None):
                 report(drain())
-                with unobserved():
-                    marked = _marks_in(arguments) if marks.MARKED else {}
-                    screen = UpdateScreen(arguments, lists)
+                marked = _marks_in(arguments) if marks.MARKED else {}
                 returned = original(*args, **kwargs)
                 with unobserved():
-                    if screen.passes(one_read=policy.defers):
+                    state = [tensor for name in screened for tensor in arguments.get(name) or ()]
+                    if all_finite(state, one_read=policy.defers):
                         return returned
                     count = len(arguments["params"])
                     present = [name for name in lists if len(arguments.get(name) or ()) == count]
                     name = _name(local_variable(sys._getframe(1), "self"), original)
-                    failed = Update(original, name, arguments, present, names[1], marked)
-                    due = judge_update(failed, policy, here())
+                    due = judge_update(
+                        Update(original, name, arguments, present, names[1], marked, policy, here())
+                    )
                 report(due)
         except NumericalError as error:
             end_at_the_call(error)
@@ -92,9 +96,10 @@ def _name(optimizer: object, function: Callable[..., Any]) -> str:
     return f"torch.optim.{function.__name__}"
 
 
-def _marks_in(arguments: dict[str, Any]) -> dict[int, list[Origin]]:
-    found = ((tensor, contents(tensor)) for tensor in operands_of((), arguments))
-    return {id(tensor): list(marks.read(values)) for tensor, values in found if values is not None}
+def _marks_in(arguments: dict[str, Any]) -> dict[int, Marks]:
+    with unobserved():
+        found = ((tensor, contents(tensor)) for tensor in operands_of((), arguments))
+        return {id(tensor): marks.read(values) for tensor, values in found if values is not None}
 
 
 def _unwatched(original: Callable[..., Any]) -> Callable[..., Any]:

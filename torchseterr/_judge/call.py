@@ -55,6 +55,11 @@ class Call:
         found = [
             x for x in given(self.args, self.kwargs) if isinstance(x, Value | int | float | complex)
         ]
+        found = [
+            x
+            for x in found
+            if not (isinstance(x, Value) and self.op.lends_only(x.place, self.kwargs))
+        ]
         return found[::-1] if self.op.is_reflected else found
 
     @cached_property

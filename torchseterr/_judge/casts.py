@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._ops.arguments import cast_source, leaves
+from .._ops.arguments import converted
 from .._ops.limits import INTEGERS, limits, mask_level, narrows
 from .._torch_private import version
 from . import marks
@@ -27,10 +27,16 @@ def is_uninitialised(values: Tensor | None) -> bool:
 
 
 def judge_cast(call: Call, result: Value, verdict: Verdict) -> None:
+    """For any move: several kinds convert what they copy."""
     judge_move(call, result, verdict)
-    source = leaves(cast_source(call.op, call.args, call.kwargs)[1])[:1]
-    if not source or not isinstance(value := source[0], Value):
-        return
+    for source in converted(call.op, call.args, call.kwargs):
+        if isinstance(source, Value):
+            _judge_conversion(call, source, result, verdict)
+        elif isinstance(source, int | float) and source <= -1 and result.dtype is torch.uint8:
+            verdict.find("over", result, result.data == int(source) % 256, "out of range", source)
+
+
+def _judge_conversion(call: Call, value: Value, result: Value, verdict: Verdict) -> None:
     quantized = call.op.key.startswith("quantize")
     if not (quantized or narrows(value.dtype, result.dtype)):
         return
@@ -38,7 +44,9 @@ def judge_cast(call: Call, result: Value, verdict: Verdict) -> None:
         return
 
     def landed(mask: Tensor) -> Tensor:
-        return ~result.nowhere if value.stand_in else carried(call, result, {value: mask}, None)
+        if value.stand_in or not (call.aligned or call.repeatable):
+            return result.bad if not result.finite else ~result.nowhere
+        return carried(call, result, {value: mask}, None)
 
     def report(category: str, mask: Tensor, symptom: str | None) -> None:
         if some(mask):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._ops import poles, rows
+from .._ops.arguments import given
 from .._ops.limits import limits, mask_level
 from .._screen.immediate import magnitude
 from . import marks
@@ -14,12 +15,15 @@ from .microscope import Microscope
 from .sources import Masks, Source, harmful, reach, sources_of
 from .value import Value
 
+_EXTREMES = ("max", "min", "amax", "amin")
+
 
 def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
     if result.finite:
         return
     inherited = verdict.marks_on(result)
-    reached = {source: reach(call, result, masks) for source, masks in sources_of(call).items()}
+    sources = sources_of(call)
+    reached = {source: reach(call, result, masks) for source, masks in sources.items()}
     new_nan, new_inf = result.nan, result.inf
     bad_nan = bad_inf = result.nowhere
 
@@ -43,7 +47,7 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
             origin is SENTINEL and harms
         ):
             bad_inf = bad_inf | infinite
-        elif origin is SENTINEL:
+        elif origin is SENTINEL or (origin is UNREPORTED and None in sources[source]):
             marks.add(inherited, SENTINEL, infinite & ~result.neginf)
         elif origin is not UNREPORTED:
             harmless = result.nowhere if harms else infinite & result.neginf
@@ -58,6 +62,9 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
         new_nan = new_nan if without is None else new_nan & without.isnan()
     if some(new_inf & result.neginf):
         new_inf = new_inf & ~(result.neginf & _from_mask_values(call, result, new_inf))
+    if any(isinstance(x, str) and x in _EXTREMES for x in given(call.args, call.kwargs)):
+        marks.add(inherited, SENTINEL, new_inf)  # the maximum of an empty segment
+        new_inf = result.nowhere
     if call.communicated:
         bad_nan, bad_inf = bad_nan | new_nan, bad_inf | new_inf
     else:

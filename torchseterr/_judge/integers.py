@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._ops.limits import INTEGERS
 from .call import Call, Verdict, pick
+from .fault import UNREPORTED
+from .sources import classify
 from .value import Value
 
 _FACTORIES = ("arange", "range", "linspace", "logspace")
@@ -22,6 +24,10 @@ def judge_integers(call: Call, result: Value, verdict: Verdict) -> None:
     for origin, mask in verdict.marks_on(result).items():
         if origin.held:  # already garbage
             wrapped = wrapped & ~mask
+    if exact is not None and not all(value.finite for value in call.operands):  # `sum(dtype=int)`
+        if any(origin is UNREPORTED for value in call.operands for origin, _, _ in classify(value)):
+            verdict.find("invalid", result, ~exact.isfinite(), "made from NaN or inf")
+        wrapped = wrapped & exact.isfinite()
     verdict.find("over", result, wrapped, "wrapped around", exact)
 
 

@@ -103,6 +103,12 @@ class Microscope(TorchDispatchMode):
         inner.vanished, inner.underflowed_in = seen.vanished, seen.underflowed_in
         inner.wide = _wide_element(inner)
         cured = inner.wide is not None and torch.tensor(inner.wide).to(torch.complex128).isfinite()
+        if (
+            category == "over"
+            and op.key in poles.SINGULAR
+            and not (cured or _is_large(tensors, result.dtype))
+        ):
+            category = inner.category = "divide"
         inner.overflowed = category == "over" or (
             category == "invalid" and bool(cured) and _is_large(tensors, result.dtype)
         )

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._ops.limits import FLOATS, is_inexact, limits, mask_level
+from .._ops.limits import is_inexact, limits, mask_level
 from .._ops.table import Kind
 from . import marks
 from .call import Call, Verdict, pick
@@ -58,7 +58,7 @@ def _judge_constant(call: Call, result: Value, verdict: Verdict) -> None:
         v for v in call.operands if math.prod(v.shape) == 1 and v is not target and not v.marks
     ]
     constants = [x for x in call.inputs if not isinstance(x, Value | complex)]
-    constants += [v.data.max().item() for v in single if v.dtype in FLOATS]
+    constants += [math.inf for value in single if some(value.inf & ~value.neginf)]
     # The infinities that were there before are not this call's doing.
     old = {
         value: mask

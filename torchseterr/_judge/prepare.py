@@ -63,6 +63,7 @@ def prepare(
             views.append(value)
 
     plain = all(map(is_plain, tensors + results))
+    made = {v: t for v, t in made.items() if v in outputs or not op.lends_only(v.place, kwargs)}
     same_size = op.elementwise or (op.kind is Kind.CAST and not op.writes)
     aligned = same_size and bool(outputs) and (plain or _align(made, outputs[0]))
     others = given(new_args, new_kwargs)

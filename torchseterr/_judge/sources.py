@@ -35,7 +35,7 @@ def sources_of(call: Call) -> dict[Source, Masks]:
         elif isinstance(value, float | complex) and not cmath.isfinite(value):
             if cmath.isnan(value):
                 source = Source(UNREPORTED, True)
-            elif call.op.elementwise:
+            elif call.op.elementwise and call.op.key != "softplus":
                 source = Source(SENTINEL if value.real < 0 else UNREPORTED, False)
             else:
                 continue  # the order of a norm, or a limit

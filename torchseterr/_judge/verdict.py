@@ -15,7 +15,6 @@ from .fault import IGNORED, KNOWN, SENTINEL, Fault, Origin, Reproduction, Until
 from .floats import judge_floats
 from .integers import judge_integers
 from .masks import some
-from .moves import judge_move
 from .notes import Taint
 from .precision import judge_precision
 from .underflow import judge_underflow
@@ -67,10 +66,8 @@ def _run_rules(call: Call) -> Verdict:
                 judge_integers(call, result, verdict)
             if actions["precision"] != "ignore":
                 judge_precision(call, result, verdict)
-        elif kind is Kind.CAST:
+        elif kind in (Kind.CAST, Kind.VIEW, Kind.MOVE, Kind.FILL, Kind.PICK, Kind.SPARSE):
             judge_cast(call, result, verdict)
-        elif kind in (Kind.VIEW, Kind.MOVE, Kind.FILL, Kind.PICK, Kind.SPARSE):
-            judge_move(call, result, verdict)
         if kind in (Kind.ARITHMETIC, Kind.CAST) and actions["under"] != "ignore":
             judge_underflow(call, result, verdict)
     return verdict

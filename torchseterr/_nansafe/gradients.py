@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._ops.names import is_built_in_node, key_of_node
-from .._ops.table import is_elementwise
+from .._ops.table import Op, is_elementwise
 from .._screen.immediate import is_finite
 from .._torch_private import Node
 
@@ -34,11 +34,20 @@ def protect(node: Node) -> Any:
     return None
 
 
-def protect_new_nodes(results: list[Tensor], first: int) -> None:
+def protect_new_nodes(op: Op, results: list[Tensor], first: int) -> None:
     """So that the protection holds even if backward runs after the scope has ended."""
     pending: list[Node] = (
         [t.grad_fn for t in results if t.requires_grad] if torch.is_grad_enabled() else []
     )
+    if (
+        op.elementwise
+        and op.writes
+        and pending
+        and (base := private.view_base(results[0])) is not None
+    ):
+        # A write to a view hides its node inside one of the base's.
+        wrapper: Node = base.grad_fn
+        wrapper.register_hook(_repair)
     last = private.next_sequence_number()
     while pending:
         node = pending.pop()

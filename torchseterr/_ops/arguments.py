@@ -91,6 +91,19 @@ def cast_source(op: Op, args: Args, kwargs: Kwargs) -> tuple[Place, Any]:
     return next(((k, kwargs[k]) for k in (keyword, "src") if k in kwargs), (keyword, None))
 
 
+def converted(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
+    """The operands and numbers that a move converts to its result's dtype."""
+    if op.key in rows.CASTS:
+        return leaves(cast_source(op, args, kwargs)[1])[:1]
+    if op.key in rows.SPARSE_CONSTRUCTORS:
+        position = 1 if op.key == "sparse_coo_tensor" else 2
+        return [args[position] if len(args) > position else kwargs.get("values")]
+    if op.key in rows.CONVERTING_FILLS:
+        named = [kwargs[key] for key in ("value", "fill_value", "other") if key in kwargs]
+        return [*args[1:], *named] if op.key == "where" else named or list(args[-1:])
+    return [x for x in given(args, kwargs) if not isinstance(x, int)] if op.joins else []
+
+
 def split_foreach(args: Args, kwargs: Kwargs, returned: Any) -> Iterator[tuple[Args, Kwargs, Any]]:
     """A foreach call as one call for each tensor."""
     for index in range(len(args[0] if args else kwargs["self"])):

@@ -47,6 +47,15 @@ _RULES |= dict.fromkeys(("modified_bessel_k1", "scaled_modified_bessel_k1"), _RU
 _STEEP = frozenset("sqrt asin acos acosh std norm vector_norm angle atan2 eigh svd".split())
 
 
+#: These divide by a pivot or a count, so an infinity that no wider dtype cures is exact.
+SINGULAR = frozenset(
+    """
+    solve_triangular triangular_solve inv_ex solve_ex cholesky_solve cholesky_inverse lu_solve
+    ldl_solve var std var_mean std_mean native_batch_norm
+    """.split()
+)
+
+
 def has_poles(key: str) -> bool:
     return key in _RULES
 

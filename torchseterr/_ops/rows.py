@@ -47,16 +47,22 @@ MOVES = _words("""
     slice_scatter select_scatter diagonal_scatter as_strided_scatter masked_scatter index_copy
     max_unpool1d max_unpool2d max_unpool3d upsample_nearest complex lu_unpack module_load
     to_dense to_mkldnn to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr
-    to_sparse_bsc sparse_mask pad_sequence pack_padded_sequence pad_packed_sequence
+    to_sparse_bsc sparse_mask pack_padded_sequence pad_packed_sequence
     nested_tensor nested_tensor_from_mask nested_tensor_from_tensor_list nested_from_padded
     nested_view_from_jagged chunk_cat all_gather_copy_in unsafe_index unsafe_masked_index
     frombuffer from_file
 """)
 
+#: Moves that give all their operands the result's dtype.
+JOINS = _words("cat stack hstack vstack dstack row_stack column_stack block_diag")
+
+#: Fills whose last argument is the value, which they convert to the result's dtype.
+CONVERTING_FILLS = _words("full full_like new_full fill masked_fill index_fill where")
+
 #: Moves that can write a constant: a +inf that they write is a sentinel.
 FILLS = _words("""
     full full_like new_full fill constant fill_diagonal masked_fill index_fill where scatter
-    pad constant_pad_nd to_padded_tensor nested_to_padded_tensor
+    pad pad_sequence constant_pad_nd to_padded_tensor nested_to_padded_tensor
 """)
 
 #: Moves that can change the dtype, with the position and the keyword of their source.

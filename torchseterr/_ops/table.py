@@ -62,6 +62,7 @@ class Op:
     #: Its arguments decide what it is: see `resolve`.
     variable: bool = False
     lane: int = field(init=False)
+    joins: bool = field(init=False)
     #: Its backward cannot spoil a gradient, so nothing will ask for its site.
     quiet: bool = field(init=False)
 
@@ -72,6 +73,7 @@ class Op:
         if self.variable or self.foreach or (self.writes and lane > PASS_UNLESS_MARKED):
             lane = IN_FULL
         object.__setattr__(self, "lane", lane)
+        object.__setattr__(self, "joins", self.key in rows.JOINS)
         quiet = self.key in rows.QUIET_NODES and self.key != "neg"  # which ends many a loss
         object.__setattr__(self, "quiet", quiet or self.kind is Kind.VIEW)
 
@@ -82,6 +84,14 @@ class Op:
     @property
     def is_reflected(self) -> bool:
         return raw_name(self.func) in _REFLECTED
+
+    def lends_only(self, place: Place, kwargs: Mapping[str, Any]) -> bool:
+        """Whether an operand lends just its shape or dtype, so that its values do not matter."""
+        if self.key == "to" or self.key.endswith("_as"):
+            return place in (1, "other", "tensor")
+        ignored = self.key in rows.PRODUCTS and kwargs.get("beta") == 0
+        template = self.key.endswith("_like") or self.key.partition("_")[0] == "new"
+        return (ignored or template) and place in (0, "input")
 
     @property
     def is_loss(self) -> bool:

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from typing_extensions import Self
 
-from .._actions import LISTENERS
+from .._actions import LISTENERS, act
 from .._api import errstate
 from .._atomic import writing
 from .._categories import require_category
@@ -117,6 +117,7 @@ class record(Recording):
             if name != "all":
                 require_category(name)
         super().__init__(ranges)
+        self._process = os.getpid()
         actions: dict[str, Any] = dict.fromkeys(categories or ["all"], "call")
         self._scopes = errstate(all="ignore"), errstate(call=self._handle, **actions)
 
@@ -130,7 +131,10 @@ class record(Recording):
         self._hooks.__exit__(*exception)
 
     def _handle(self, kind: str, event: Event) -> None:
-        self._add(event)
+        if os.getpid() == self._process:
+            self._add(event)
+        else:  # a forked worker, whose copy of this record nobody will read
+            act("warn", event)
 
     def _is_mine(self) -> bool:
         return current().handler == self._handle

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, cast_source, given, operands_of, split_foreach
+from .._ops.arguments import Args, Kwargs, cast_source, converted, given, operands_of, split_foreach
 from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
 from .._ops.table import Kind, Op
 from .._torch_private import unobserved
@@ -38,8 +38,13 @@ def is_suspect(
     if op.kind is Kind.CAST and results:
         source = cast_source(op, args, kwargs)[1]
         return _may_not_fit(op, source, results[0]) or (bool(op.writes) and _is_extreme(source))
-    if op.kind is Kind.FILL:
-        return any(map(_is_extreme, given(args, kwargs)))
+    if op.kind is Kind.FILL and any(map(_is_extreme, given(args, kwargs))):
+        return True
+    for source in converted(op, args, kwargs) if results else ():
+        if isinstance(source, Tensor) and _may_not_fit(op, source, results[0]):
+            return True
+        if isinstance(source, int | float) and source < 0 and results[0].dtype is torch.uint8:
+            return True
     return op.kind is Kind.SPARSE
 
 

@@ -15,13 +15,15 @@ from ..._event import number
 from ..._ops import rows
 from ..._ops.limits import INTEGERS, WIDER, name_of
 from ..._ops.names import key_of_node
+from ..._ops.poles import derivative_has_poles
 from ..._ops.table import Kind
 from ..call import Call, Finding
 from ..fault import SENTINEL, UNREPORTED
+from ..masks import some
 from ..microscope import Inner
 from ..notes import NOTE
 from ..sources import classify
-from ..value import Value
+from ..value import Value, symptom
 from .sources import explain_bad_operand, explain_loss
 from .wording import (
     Explanation,
@@ -118,9 +120,7 @@ def _bad_operand(scene: Scene) -> Explanation | None:
 
 def _cast(scene: Scene) -> Explanation | None:
     value = scene.finding.evidence
-    if scene.call.op.kind not in (Kind.CAST, Kind.FILL) or not isinstance(
-        value, int | float | complex
-    ):
+    if scene.call.op.kind is Kind.ARITHMETIC or not isinstance(value, int | float | complex):
         return None
     if not cmath.isfinite(value):
         return because(f"{value} has no integer value", "replace it first, with torch.nan_to_num")
@@ -260,6 +260,25 @@ def _undefined(scene: Scene) -> Explanation | None:
     return because(f"{scene.step} is undefined", advice)
 
 
+def _infinite_operand(scene: Scene) -> Explanation | None:
+    for value in scene.call.operands:
+        if some(value.inf) and not scene.call.is_tangent:
+            held = symptom(value.data[value.inf])
+            advice = "remove it before this call; a mask belongs just before a softmax, as -inf"
+            return because(f"{value.name} holds {held}, of which this call makes NaN", advice)
+    return None
+
+
+def _steep_tangent(scene: Scene) -> Explanation | None:
+    key = scene.call.op.key
+    if not (scene.call.is_tangent and scene.call.aligned and derivative_has_poles(key)):
+        return None
+    return because(
+        f"the derivative of {key} is not finite there",
+        f"keep the operand of {key} off that point, or use torchseterr.nansafe()",
+    )
+
+
 def _too_far(scene: Scene) -> Explanation | None:
     wide = scene.finding.evidence
     if not isinstance(wide, Tensor) or scene.index is None or not wide[scene.index]:
@@ -273,15 +292,17 @@ _DETECTIVES: dict[str, tuple[Callable[[Scene], Explanation | None], ...]] = {
     "nan": (_bad_operand,),
     "inf": (_bad_operand,),
     "over": (_cast, _wraparound, _wider_result, _inner_op),
-    "divide": (_vanished_epsilon, _underflowed_zero, _pole, _inner_op),
+    "divide": (_steep_tangent, _vanished_epsilon, _underflowed_zero, _pole, _inner_op),
     "invalid": (
         _cast,
+        _steep_tangent,
         _masked_row,
         _empty_reduction,
         _negative_determinant,
         _vanished_epsilon,
         _underflowed_zero,
         _undefined,
+        _infinite_operand,
         _inner_op,
     ),
     "under": (_too_far,),

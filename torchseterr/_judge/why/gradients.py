@@ -64,7 +64,7 @@ def _steep_derivative(
         return values | because(derivative, advice)
     maker = _selection_above(run.node, graph)
     return values | because(
-        f"{derivative}, and it met a gradient of zero{maker}: 0 * inf is NaN",
+        f"{derivative}, and it met a gradient of zero{maker}: zero times that is NaN",
         f"replace the unwanted operands before {key}, as in where(keep, x, 1), and not only its "
         "results; or use torchseterr.nansafe()",
     )
@@ -76,7 +76,8 @@ def _selection_above(node: Node, graph: Graph) -> str:
         (node,) = consumers
         key = key_of_node(node.name())
         if key in _SELECTIONS and (note := graph.note(node)):
-            return f" from the {key if key in ('where', 'masked_fill') else note.op.key} at {note.site.line.location}"
+            name = key if key in ("where", "masked_fill") else note.op.key
+            return f" from the {name} at {note.site.line.location}"
         if not is_elementwise(key):
             break
     return ""

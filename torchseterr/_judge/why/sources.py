@@ -40,6 +40,6 @@ def explain_loss(*, from_sentinel: bool) -> Explanation:
     if not from_sentinel:
         return because("the loss was already like this, from code that was not checked")
     return because(
-        "the loss is infinite because it takes in an infinite mask or fill value",
-        "see that no target or chosen entry is masked out",
+        "the loss takes in an infinite mask or fill value, or a -inf from the data",
+        "see that no target or chosen entry is masked out, and that the data has no -inf",
     )

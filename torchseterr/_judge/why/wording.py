@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._event import number
 from ..._ops.arguments import leaves
-from ..._ops.limits import WIDER, limits, name_of
+from ..._ops.limits import INTEGERS, WIDER, limits, name_of
 from ..microscope import Inner
 
 #: Fields of an `Event`: any of `why`, `advice` and `values`.
@@ -43,13 +43,13 @@ def element(tensor: Tensor, shape: Sequence[int], index: tuple[int, ...]) -> com
 
 
 def expression(key: str, numbers: Sequence[complex]) -> str:
-    if key in _SYMBOLS and len(numbers) >= 2:
+    if key in _SYMBOLS and len(numbers) == 2:
         left, right = map(number, numbers[:2])
         return f"{f'({left})' if key == 'pow' and '-' in left[0] else left} {_SYMBOLS[key]} {right}"
     if key == "reciprocal":
         return f"1 / {number(numbers[0])}"
     if key == "addcdiv":
-        return expression("div", numbers[1:])
+        return expression("div", numbers[1:3])
     return f"{key}({', '.join(map(number, numbers))})"
 
 
@@ -57,7 +57,7 @@ def inner_numbers(inner: Inner) -> list[complex] | None:
     """The operands of an elementwise inner op at its first bad element."""
     if not inner.op.elementwise:
         return None
-    inputs = (leaf for arg in inner.args for leaf in leaves(arg))
+    inputs = (leaf for arg in (*inner.args, *inner.kwargs.values()) for leaf in leaves(arg))
     return [
         element(x, inner.result.shape, inner.index) if isinstance(x, Tensor) else x
         for x in inputs
@@ -68,7 +68,7 @@ def inner_numbers(inner: Inner) -> list[complex] | None:
 def range_of(dtype: torch.dtype, value: complex = 1) -> str:
     """Such as "float16 ends at 65,504"."""
     end = limits(dtype)[value.real >= 0]
-    whole = abs(end) < 1e6 or not dtype.is_floating_point
+    whole = abs(end) < 1e6 or dtype in INTEGERS
     return f"{name_of(dtype)} {'ends' if end else 'starts'} at {number(int(end) if whole else end)}"
 
 
