@@ -160,6 +160,11 @@ def mask_in_a_matrix_product():
     return tensor([[-inf, 1.0]]) @ torch.ones(2, 2)  # here
 
 
+@fault("over")
+def mask_value_in_a_matrix_product():
+    return half(-65504, 1)[None] @ half(2, 1)[:, None]  # here
+
+
 @fault("inf", why="infinite mask")
 def target_is_masked_out():
     return F.cross_entropy(tensor([[0.0, -inf]]), tensor([1]))  # here

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._ops import rows
 from .._ops.arguments import Args, Kwargs, given, map_leaves, results_of, written_by
 from .._ops.limits import WIDER
 from .._ops.table import Op
@@ -65,6 +66,10 @@ class Call:
     @cached_property
     def operands(self) -> list[Value]:
         return [value for value in self.inputs if isinstance(value, Value)]
+
+    def multiplies(self, value: Value) -> bool:
+        """Whether the operand is a factor of a matrix product or a convolution."""
+        return len(self.operands) > 1 and value.place in rows.PRODUCTS.get(self.op.key, ())
 
     def rerun(
         self,

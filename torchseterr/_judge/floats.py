@@ -93,6 +93,8 @@ def _from_mask_values(call: Call, result: Value, new_inf: Tensor) -> Tensor:
     masks: Masks = {}
     for value in call.inputs:
         if isinstance(value, Value) and value.dtype.is_floating_point:
+            if call.multiplies(value):
+                continue
             if some(mask := value.data <= mask_level(value.dtype, result.dtype)):
                 masks[value] = mask
         elif isinstance(value, int | float) and call.op.elementwise:

@@ -27,11 +27,10 @@ Masks = dict[Value | None, Tensor]
 
 def sources_of(call: Call) -> dict[Source, Masks]:
     found: dict[Source, Masks] = {}
-    factors = rows.PRODUCTS.get(call.op.key, ())
     for value in call.inputs:
         if isinstance(value, Value):
             for origin, is_nan, mask in classify(value):
-                found.setdefault(Source(origin, is_nan, value.place in factors), {})[value] = mask
+                found.setdefault(Source(origin, is_nan, call.multiplies(value)), {})[value] = mask
         elif isinstance(value, float | complex) and not cmath.isfinite(value):
             if cmath.isnan(value):
                 source = Source(UNREPORTED, True)
