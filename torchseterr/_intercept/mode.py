@@ -1,6 +1,5 @@
 """The function mode: the path that every torch call takes."""
 
-from math import isfinite
 from typing import Any
 
 import torch
@@ -10,16 +9,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._event import NumericalError
 from .._judge.marks import MARKED
-from .._ops.limits import FLOATS
-from .._ops.table import IN_FULL, NOTE, NOTE_UNLESS_CAST, OPS, PASS, PASS_UNLESS_MARKED, describe
+from .._ops.table import IN_FULL, NOTE, OPS, PASS, PASS_UNLESS_MARKED, describe
 from .._policy.scopes import SCOPE
+from .._screen.calls import is_clear
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
-    dispatch_mode_count,
     forward_ad,
     function_modes,
     is_default_device_mode,
-    is_jit_tracing,
     keep_from_dynamo,
     next_sequence_number,
     set_function_modes,
@@ -29,7 +26,8 @@ from .notes import leave_note
 from .passes import Pass
 
 _SIMPLE = frozenset((Tensor, torch.nn.Parameter, int, float, str, list, tuple))
-_sum, _current_scope = torch.sum, SCOPE.get
+_NONE: dict[str, Any] = {}
+_current_scope = SCOPE.get
 
 
 class Checker(TorchFunctionMode):
@@ -50,7 +48,7 @@ class Checker(TorchFunctionMode):
         policy = _current_scope().policy
         try:
             if not policy.ordinary or (MARKED and touches_marks(args, kwargs)):
-                return call_in_full(op, args, kwargs or {}, self.backward)
+                return call_in_full(op, args, kwargs or _NONE, self.backward)
             if lane == PASS_UNLESS_MARKED:
                 return func(*args, **kwargs) if kwargs else func(*args)
             if (
@@ -59,30 +57,16 @@ class Checker(TorchFunctionMode):
                 or (lane != NOTE and not (args and type(args[0]) in _SIMPLE))
                 or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True))
             ):
-                return call_in_full(op, args, kwargs or {}, self.backward)
+                return call_in_full(op, args, kwargs or _NONE, self.backward)
 
             first = next_sequence_number()
             result = func(*args, **kwargs) if kwargs else func(*args)
             if type(result) is Tensor:
                 if result.requires_grad and not op.quiet:
                     leave_note(op, (result,), first, policy)
-                if op.joins and result.dtype is torch.float16:  # which an integer can overflow
-                    return conclude(op, args, kwargs or {}, result, first, self.backward)
-                if lane == NOTE or (lane == NOTE_UNLESS_CAST and result.dtype is args[0].dtype):
+                if (lane == NOTE and not op.joins) or is_clear(op, args, kwargs or _NONE, result):
                     return result
-                if (
-                    result.dtype in FLOATS
-                    and result.is_cpu
-                    and not (dispatch_mode_count() or is_jit_tracing())
-                ):
-                    try:
-                        if result.data_ptr():  # raises or is null unless the tensor is plain
-                            values = result.detach() if result.requires_grad else result
-                            if isfinite((values if values.numel() == 1 else _sum(values)).item()):
-                                return result
-                    except RuntimeError:
-                        pass
-            return conclude(op, args, kwargs or {}, result, first, self.backward)
+            return conclude(op, args, kwargs or _NONE, result, first, self.backward)
         except NumericalError as error:
             end_at_the_call(error)
             raise

@@ -11,14 +11,39 @@ from torch import Tensor
 from .._ops import rows
 from .._ops.arguments import Args, Kwargs, cast_source, converted, given, operands_of, split_foreach
 from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
-from .._ops.table import Kind, Op
-from .._torch_private import unobserved
+from .._ops.table import SCREEN, Kind, Op
+from .._torch_private import dispatch_mode_count, is_jit_tracing, no_torch_function, unobserved
 from .contents import contents
 from .immediate import extremes, has_tiny_values, is_finite, magnitude
 from .saving import Saved
 
 _NUMBERS = (int, float, numpy.integer, numpy.floating)
+_sum = torch.sum
 _HALF_MAX = limits(torch.float16)[1]
+
+
+def is_clear(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
+    """The hot path's screen, for a call that has written to no operand. No means "look closer"."""
+    dtype = result.dtype
+    if op.lane != SCREEN:
+        if op.joins:
+            return dtype is not torch.float16  # which an integer can overflow
+        if dtype is args[0].dtype or not narrows(args[0].dtype, dtype):
+            return True
+    if not result.is_cpu or dispatch_mode_count() or is_jit_tracing():
+        return False
+    try:
+        if not result.data_ptr():  # raises or is null unless the tensor is plain
+            return False
+        if dtype in FLOATS:
+            values = result.detach() if result.requires_grad else result
+            return math.isfinite((values if values.numel() == 1 else _sum(values)).item())
+    except RuntimeError:
+        return False
+    if dtype is torch.int64 and op.lane == SCREEN:
+        with no_torch_function():
+            return not _may_wrap(op, args, kwargs, result, {})
+    return False
 
 
 def is_suspect(

@@ -52,6 +52,8 @@ def _extremes(values: Tensor) -> tuple[float, float]:
 
 def magnitude(tensor: Tensor) -> float:
     """An upper bound on the absolute values; NaN or inf if a value is."""
+    if tensor.dtype is torch.int64 and is_ordinary(tensor) and tensor.numel() == 1:
+        return abs(tensor.item())
     if tensor.dtype is torch.float32 and is_ordinary(tensor):
         norm = torch.linalg.vector_norm(tensor.detach()).item()  # twice as fast as aminmax
         if norm < math.inf:
