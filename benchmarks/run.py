@@ -9,7 +9,6 @@ import logging
 import os
 import subprocess
 import sys
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, redirect_stderr
@@ -97,11 +96,11 @@ def features(options):
     compare("a fault at every step", workloads.faulting(), actions, options)
 
 
-def peak_memory(scope, step):
-    with scope():
-        step()
-        with torch.profiler.profile(profile_memory=True) as profile:
-            step()
+def peak_memory(scope, build):
+    """Of a new model's first steps, so that the profiler knows every block that is freed."""
+    with torch.profiler.profile(profile_memory=True) as profile, scope():
+        step = build().step
+        step(), step()
     changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = held = 0
     for change in sorted(changes, key=lambda each: each.start_ns()):
@@ -115,9 +114,9 @@ def scaling(options):
         workload = workloads.mlp(depth=depth, batch=batch)
         compare(f"mlp, {depth} layers, batch {batch}", workload, {"all=raise": RAISE}, options)
     for name in ("gpt", "resnet"):
-        step = getattr(workloads, name)().step
-        ratio = peak_memory(RAISE, step) / peak_memory(nullcontext, step)
-        print(f"{name}: peak memory allocated in a step {ratio:6.3f}")
+        build = getattr(workloads, name)
+        ratio = peak_memory(RAISE, build) / peak_memory(nullcontext, build)
+        print(f"{name}: peak memory {ratio:6.3f}")
     pair = [workloads.vit(), workloads.vit()]
     with ThreadPoolExecutor(2) as pool:
 
@@ -137,20 +136,26 @@ def startup(options):
     print(
         f"entering errstate: {times['first'] * 1e6:.0f} us, nested {times['nested'] * 1e6:.0f} us"
     )
-    settings = {
-        "": {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
-        "installed": {},
-        "TORCHSETERR=raise": {"TORCHSETERR": "raise"},
-    }
-    best = dict.fromkeys(settings, float("inf"))
-    for _ in range(8):
-        for name, variables in settings.items():
-            start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-c", "import torch"], env=os.environ | variables, check=True
-            )
-            best[name] = min(best[name], time.perf_counter() - start)
-    print_ratios("import torch", best)
+    for name, variables in (("unset", {}), ("raise", {"TORCHSETERR": "raise"})):
+        command = [sys.executable, "-c", _TIMED_IMPORT]
+        runs = (subprocess.check_output(command, env=os.environ | variables) for _ in range(5))
+        whole, ours = min(tuple(map(float, output.split())) for output in runs)
+        print(
+            f"import torch, TORCHSETERR {name}: {ours * 1e3:.1f} of {whole * 1e3:.0f} ms are ours"
+        )
+
+
+# torch runs our entry point last; here that step is taken by hand, to time it.
+_TIMED_IMPORT = """
+import os, time
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+from torchseterr._autoload import load
+load()
+print(time.perf_counter() - start, time.perf_counter() - middle)
+"""
 
 
 def gpu(options):

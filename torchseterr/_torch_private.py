@@ -195,7 +195,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
 
 
 def schemas(op: object) -> list[Any]:

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -81,8 +82,8 @@ class Attempt:
         )
         # Global hooks also see an optimizer that was not given, or is inside a wrapper.
         hooks = (
-            register_optimizer_step_pre_hook(partial(_before_step, self)),
-            register_optimizer_step_post_hook(partial(_after_step, self)),
+            register_optimizer_step_pre_hook(self.before_step),
+            register_optimizer_step_post_hook(self.after_step),
         )
         try:
             try:
@@ -131,6 +132,8 @@ class Attempt:
             scopes.close()
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # a step may be compiled as a whole
+            return _before_step(self, optimizer, args, kwargs)
         if not self._is_mine(optimizer):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -163,6 +166,9 @@ class Attempt:
             self._start_checking()
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if is_dynamo_compiling():
+            _after_step(self, optimizer, args, kwargs)
+            return
         if not self._is_mine(optimizer):
             return
         if not self.checked:
@@ -207,6 +213,5 @@ class Attempt:
             return [bool(vote) for vote in votes.tolist()]
 
 
-# A step may be compiled as a whole, and Dynamo would trace whatever it calls.
 _before_step, _after_step = map(never_compiled, (Attempt.before_step, Attempt.after_step))
 keep_from_dynamo(Screens.after_backward)

@@ -32,7 +32,9 @@ class Screens:
         self.screened: list[tuple[int, int]] = []
         self.scaled = self.half = False
         self.buffers_seen = False
-        self.largest_norm = 0.0
+        self.total_norm = 0.0
+        #: The last loss that was found finite, and its version: steps tend to return it.
+        self.passed: tuple[Tensor | None, int] = None, 0
         self.overflowed: list[Summary] = []
 
     def on_scale(self, scaler: Any, outputs: Any) -> None:
@@ -52,6 +54,11 @@ class Screens:
         return self._read([], buffers=True)
 
     def at_end(self, returned: Any) -> list[Summary]:
+        if self.buffers_seen and not (self.norms or self.losses or self.overflowed):
+            if returned is None or (
+                returned is self.passed[0] and version(returned) == self.passed[1]
+            ):
+                return []
         leaves = [returned] if isinstance(returned, Tensor | float) else tree_leaves(returned)
         outputs = [
             torch.tensor(x) if isinstance(x, float) and not math.isfinite(x) else x for x in leaves
@@ -74,10 +81,10 @@ class Screens:
                 return False
             if not (eps >= 1e-30 and abs(lr) * max(1.0, group.get("weight_decay", 0)) <= 2):
                 return False
-        return self.largest_norm < _MODEST and not self.half
+        return self.total_norm < _MODEST and not self.half
 
     def _add_losses(self, roots: list[Tensor]) -> None:
-        self.losses += [root.detach().clone() for root in roots if root.numel() == 1]
+        self.losses += [root for root in roots if root.numel() == 1]
 
     def _screen_gradients(self) -> None:
         grads = [parameter.grad for parameter in self.snapshot.parameters]
@@ -114,8 +121,9 @@ class Screens:
             numbers = read(
                 norms + digests([*losses, *outputs, *(b for b in current if b is not None)])
             )
-            self.largest_norm = max(numbers[: len(norms)], default=self.largest_norm)
+            self.total_norm = sum(numbers[: len(norms)]) if norms else self.total_norm
             if math.isfinite(sum(numbers)):
+                self.passed = (losses[-1], version(losses[-1])) if losses else self.passed
                 return []
             gradients = [
                 self._gradient_summary(parameter, norm)

@@ -36,7 +36,7 @@ class State:
 
 def random_state() -> dict[str, Any]:
     return {
-        "torch": torch.get_rng_state(),
+        "torch": torch.default_generator.get_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         "python": random.getstate(),
         "numpy": _numpy_state(),
