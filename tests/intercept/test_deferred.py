@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import first_event
+from support import events, first_event
 from torch import nn
 
 from torchseterr import NumericalError, errstate
@@ -97,6 +97,16 @@ def test_memory_is_bounded_and_no_tensor_is_kept():
                 x = x + 1
                 assert len(backlog().verdicts) < CAPACITY
         assert alive() is None
+
+
+def test_many_views_and_writes_of_one_buffer():
+    with events(deferred=True) as found:
+        buffer = torch.ones(1500)
+        torch.log(-buffer[:1], out=buffer[:1])
+        for index in range(1, len(buffer)):
+            torch.mul(buffer[index], 2, out=buffer[index])
+        sum(list(buffer[:100]))
+    assert [event.category for event in found] == ["invalid"]
 
 
 def test_a_bad_parameter_is_named_as_such():

@@ -61,8 +61,7 @@ class Backlog:
 def _is_of_interest(slot: Slot) -> bool:
     if slot.dtype is torch.bool:
         return bool(slot.bounds[1])
-    held = any(each.value and marks.origins_in(each.value.home) for each in (slot, *slot.parents))
-    return held or not slot.is_finite
+    return not slot.is_finite or any(origin.held for origin in _origins(slot))
 
 
 def value_of(slot: Slot | None, name: str, place: int | str = 0) -> Value | None:
@@ -72,15 +71,28 @@ def value_of(slot: Slot | None, name: str, place: int | str = 0) -> Value | None
     if slot.value is None:
         numbers = slot.stand_in()
         slot.value = Value(name, numbers, numbers, slot.shape, slot.device, stand_in=True)
-        origins = [*slot.origins, *(o for parent in slot.parents for o in _origins(parent))]
-        slot.value.mark(dict.fromkeys(origins, slot.value.bad))
+        slot.value.mark(dict.fromkeys([*slot.origins, *_left_before(slot)], slot.value.bad))
     return replace(slot.value, name=name, place=place)
 
 
 def _origins(slot: Slot) -> list[Origin]:
-    if slot.value:
-        return marks.origins_in(slot.value.home)
-    return [*slot.origins, *(origin for parent in slot.parents for origin in _origins(parent))]
+    return [*_own_origins(slot), *_left_before(slot)]
+
+
+def _own_origins(slot: Slot) -> list[Origin]:
+    return marks.origins_in(slot.value.home) if slot.value else slot.origins
+
+
+def _left_before(slot: Slot) -> list[Origin]:
+    """In a loop, as a buffer can be written thousands of times. Each slot is worked out once."""
+    pending, current = [], slot
+    while current.left is None and current.parent:
+        pending.append(current)
+        current = current.parent
+    for each in reversed(pending):
+        assert each.parent
+        each.left = list(dict.fromkeys([*_own_origins(each.parent), *(each.parent.left or ())]))
+    return slot.left or []
 
 
 def _mark_the_real_tensors(buffer: Buffer) -> None:

@@ -22,8 +22,8 @@ class Slot:
     dtype: torch.dtype
     shape: tuple[int, ...]
     device: str
-    #: Earlier views of the same storage, whose bad values these may be.
-    parents: list["Slot"]
+    #: The slot that last wrote to its storage, whose bad values these may be.
+    parent: "Slot | None" = None
     #: Scalars on the device, until they are read; then numbers.
     pending: tuple[Tensor, ...] = ()
     bounds: tuple[float, float] = (0, 0)
@@ -32,6 +32,8 @@ class Slot:
     #: For the judge: what was marked when it was screened, and the value that stands in for it.
     origins: list[Any] = field(default_factory=list)
     value: Any = None
+    #: The origins that earlier writers of its storage have left there.
+    left: list[Any] | None = None
 
     @property
     def is_finite(self) -> bool:
@@ -67,8 +69,8 @@ class Buffer:
         known, seen = views.get(view, (None, -1))
         if known and not written and seen == version(values) and (known.pending or not ranged):
             return known
-        parents = [] if written and whole else [slot for slot, _ in views.values()]
-        slot = Slot(values.dtype, tuple(values.shape), str(values.device), parents)
+        parent = None if written and whole else next(iter(views.values()), (None,))[0]
+        slot = Slot(values.dtype, tuple(values.shape), str(values.device), parent)
         if type(tensor) is Parameter and not (written or ranged):
             slot.parameter = values
         elif values.numel() and (ranged or is_inexact(values.dtype)):
@@ -85,7 +87,7 @@ class Buffer:
         return slot
 
     def flag(self, condition: Tensor) -> Slot:
-        slot = Slot(torch.bool, (), str(condition.device), [], (condition.any().float(),) * 2)
+        slot = Slot(torch.bool, (), str(condition.device), pending=(condition.any().float(),) * 2)
         self.slots.append(slot)
         self.devices.add(condition.device)
         return slot
