@@ -44,14 +44,21 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def random_states():
+    return [
+        torch.get_rng_state(),
+        *(torch.cuda.get_rng_state_all() if torch.cuda.is_available() else ()),
+    ]
+
+
 def assert_silent_and_unchanged(program, **settings):
     torch.manual_seed(0)
-    expected, expected_random = program(), torch.get_rng_state()
+    expected, expected_random = program(), random_states()
     torch.manual_seed(0)
     with errstate(all="raise", **settings):
         actual = program()
     assert_identical(actual, expected)
-    assert torch.equal(torch.get_rng_state(), expected_random)
+    assert_identical(random_states(), expected_random)
 
 
 def python(*arguments, cwd=None, **variables):

@@ -1,6 +1,7 @@
 """A small training set-up with dropout and batch norm, in which a fault can be planted."""
 
 import torch
+from support import random_states
 from torch import nn
 
 
@@ -52,7 +53,7 @@ class Run:
         tensors = [
             self.model.state_dict(),
             [each.state_dict()["state"] for each in groups],
-            torch.get_rng_state(),
+            random_states(),
         ]
         others = [each.state_dict() for each in self.objects[2:] if each not in groups]
         return (

@@ -33,6 +33,7 @@ dispatch_mode_count: Callable[[], int] = require("_C._len_torch_dispatch_stack")
 TorchDispatchMode: Any = require("utils._python_dispatch.TorchDispatchMode")
 _dispatch_mode = require("_C._get_dispatch_mode")
 _MODE_KEYS = [require(f"_C._TorchDispatchModeKey.{key}") for key in ("FAKE", "PROXY")]
+require("_should_skip_dynamo", TorchDispatchMode)  # which the microscope overrides
 _no_dispatch_modes = require("utils._python_dispatch._disable_current_modes")
 is_jit_tracing: Callable[[], bool] = require("_C._is_tracing")
 
@@ -70,6 +71,10 @@ in_transform: Callable[[], bool] = require("_C._are_functorch_transforms_active"
 is_transformed: Callable[[Tensor], bool] = require("_C._functorch.is_functorch_wrapped_tensor")
 _is_legacy_batched = require("_C._functorch.is_legacy_batchedtensor")
 _PLAIN_DISPATCH = require("_C._disabled_torch_dispatch_impl")
+
+# Known by name elsewhere: the first is run unwatched, and the second counts as a library.
+require("optim.Adam._init_group")
+require("nn.init._no_grad_trunc_normal_")
 
 # Dynamo
 _eval_frame = require("_C._dynamo.eval_frame")
@@ -164,11 +169,6 @@ def is_compiled_node(node: Node) -> bool:
 
 def sequence_number(node: Node) -> int:
     return node._sequence_nr()
-
-
-def input_shapes(node: Node) -> list[tuple[int, ...]]:
-    """The shapes that gradients have when they reach `node`."""
-    return [tuple(metadata.shape) for metadata in node._input_metadata]
 
 
 def saved_tensors(node: Node) -> dict[str, Tensor] | None:

@@ -80,12 +80,12 @@ class Compiled(Run):
 class Scaled(Run):
     def __init__(self, scale=2.0**19, **options):
         super().__init__(**options)
-        self.scaler = torch.amp.GradScaler("cpu", scale)
+        self.scaler = torch.amp.GradScaler(torch.get_default_device().type, scale)
         self.objects.append(self.scaler)
 
     def step(self, batch):
         self.optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(batch["x"].device.type, torch.float16):
             loss = self.call(batch)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
@@ -118,7 +118,7 @@ def test_it_names_what_full_checking_names(fault, device):
 @pytest.mark.parametrize("warm", [0, 2])
 @pytest.mark.parametrize("fault", ["forward", "backward"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_fault_leaves_all_as_it_stood(kind, fault, warm):
+def test_a_fault_leaves_all_as_it_stood(kind, fault, warm, device):
     run = kind()
     step = guard(*run.objects)(run.step)
     for index in range(warm):
@@ -130,7 +130,7 @@ def test_a_fault_leaves_all_as_it_stood(kind, fault, warm):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, Scaled, lambda: Scaled(fused=True)])
-def test_a_run_that_skips_ends_as_one_that_never_saw_the_batch(kind):
+def test_a_run_that_skips_ends_as_one_that_never_saw_the_batch(kind, device):
     plain = kind()
     for index in range(8):
         plain.step(batch(index))

@@ -1,12 +1,15 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from unittest import mock
 
+import pytest
 import torch
 from support import first_event, is_here, python, write_script
 from torch.utils.checkpoint import checkpoint
 
-from torchseterr import NumericalError, errstate, set_default
+from torchseterr import NumericalError, errstate, set_default, seterr
 from torchseterr._intercept.install import restoring_default
 
 
@@ -55,6 +58,48 @@ def test_a_task_keeps_the_policy_that_it_was_made_under():
     assert asyncio.run(main()) == ("ignore", ("raise", "raise"))
     with errstate():  # the next change of policy takes the idle mode off
         pass
+
+
+def test_a_thread_that_runs_a_copied_context():
+    seen = []
+    with errstate(all="raise"):
+        thread = threading.Thread(target=copy_context().run, args=(lambda: seen.append(outcome()),))
+        thread.start()
+        thread.join()
+    assert seen == ["raise"]
+
+
+def test_a_rerun_leaves_the_random_stream_alone_unless_the_op_draws():
+    with errstate(all="raise"), mock.patch("torch.set_rng_state") as rewind:
+        torch.full((2, 2), torch.inf).triu(1).sum(1)
+    assert not rewind.called
+
+
+def test_a_deferred_fault_belongs_to_its_task_or_else_to_the_scope():
+    async def faulty():
+        torch.zeros(1).log()
+        await asyncio.sleep(0)
+
+    async def healthy():
+        return (torch.ones(1) + 1).item()
+
+    async def main():
+        with pytest.raises(NumericalError), errstate(all="raise", deferred=True):
+            torch.ones(1) + 1
+            results.extend(await asyncio.gather(faulty(), healthy()))
+
+    results = []
+    asyncio.run(main())
+    assert results == [None, 2]
+
+
+def test_someone_elses_patch_does_not_lose_ours():
+    with errstate():
+        with mock.patch(
+            "torch.autograd._engine_run_backward", wraps=torch.autograd._engine_run_backward
+        ):
+            seterr(all="raise")
+    assert errstate(all="raise")(outcome)() == "raise"
 
 
 def test_backward_obeys_its_caller_and_not_its_forward():

@@ -127,6 +127,19 @@ def test_infinities_of_both_signs_are_found_among_nans(size):
     assert [(e.category, e.count) for e in found] == [("over", size - size // 3)]
 
 
+def test_a_forward_fault_does_not_excuse_its_line_in_a_later_backward():
+    def inverse(x):
+        return 1 / x
+
+    x = torch.ones(1, requires_grad=True)
+    y = x * 1
+    y.register_hook(lambda grad: inverse(grad * (x - 1)))
+    with events() as found:
+        inverse(torch.zeros(1))
+        torch.autograd.grad(y, x, create_graph=True)
+    assert [event.phase for event in found] == ["forward", "backward"]
+
+
 def test_marks_die_with_their_tensors():
     gc.collect()
     before = len(MARKED)

@@ -144,7 +144,8 @@ def test_a_planted_nan_is_reported_by_arithmetic_and_by_no_move(op):
             outputs = dense(op(sample.input, *sample.args, **sample.kwargs))
         except (RuntimeError, ValueError, TypeError):
             continue
-        found = run(op, sample, events)[2]
+        _, random_state, found = run(op, sample, events)
+        assert torch.equal(random_state, run(op, sample, errstate)[1])
         if op.name in ONLY_MOVE_OR_TEST:
             assert found == []
         elif op.name not in EITHER and any(t.isnan().any() for t in outputs):

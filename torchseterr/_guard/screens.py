@@ -34,7 +34,7 @@ class Screens:
         self.buffers_seen = False
         self.total_norm = 0.0
         #: The last loss that was found finite, and its version: steps tend to return it.
-        self.passed: tuple[Tensor | None, int] = None, 0
+        self.passed: tuple[Any, int] = None, 0
         self.overflowed: list[Summary] = []
 
     def on_scale(self, scaler: Any, outputs: Any) -> None:

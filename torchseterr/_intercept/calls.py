@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from .. import _torch_private as private
 from .._actions import handling, report
 from .._judge import holds, marks
+from .._judge.backlog import can_defer
 from .._judge.casts import UNINITIALISED
 from .._judge.fault import Fault
 from .._judge.notes import Note
@@ -71,8 +71,7 @@ def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: Pass | None) -> A
     written = written_by(op, args, kwargs)
     before, waiting = Before(written), None
     with private.no_torch_function():
-        # A DataLoader worker has no drain point, and no device to wait for.
-        if policy.defers and op.kind is not Kind.SPARSE and get_worker_info() is None:
+        if policy.defers and op.kind is not Kind.SPARSE and can_defer():
             waiting = deferring.Waiting(op, args, kwargs, written, policy, backward)
         elif policy.checking:
             _look_before(op, args, kwargs, policy, before)

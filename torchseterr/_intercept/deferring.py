@@ -215,7 +215,8 @@ def drain_for_read(args: Args) -> None:
     waiting = backlog()
     with unobserved():
         devices = {tensor.device for tensor in tensors_in(args)}
-    if devices & waiting.buffer.devices:
+    accelerators = {device for device in waiting.buffer.devices if device.type != "cpu"}
+    if devices & (accelerators or waiting.buffer.devices):
         report(waiting.drain())
 
 

@@ -73,6 +73,7 @@ def _checked_pass(
     finally:
         RUNNING.reset(token)
         backward.hook_all = None
+        backward.release_threads()
         while backward.handles:
             backward.handles.pop().remove()
         if delivery.spoiled or flow.born:

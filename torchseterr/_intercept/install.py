@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from types import FrameType
 from typing import Any
 
 from .._actions import report
 from .._event import NumericalError
 from .._judge import holds, marks
-from .._judge.backlog import drain
+from .._judge.backlog import drain, drain_with_orphans
 from .._policy import scopes
 from .._policy.settings import Change
 from .._torch_private import unobserved
@@ -99,7 +100,7 @@ def restoring_default() -> Iterator[None]:
 
 def settle(since: int = -1) -> None:
     """Reports what is still waiting at the end of a scope."""
-    report(drain())
+    report(drain_with_orphans())
     if holds.HELD:
         with unobserved():
             due = holds.left_over(since)
@@ -108,14 +109,22 @@ def settle(since: int = -1) -> None:
 
 def _checked_start(original: Callable[..., Any]) -> Callable[..., Any]:
     def start(thread: threading.Thread) -> Any:
-        run = thread.run
+        run, target = thread.run, getattr(thread, "_target", None)
+        context = getattr(getattr(target, "func", target), "__self__", None)
+        # A thread that runs a copied context brings that context's policy along.
+        scope = (
+            context.get(scopes.SCOPE, scopes.DEFAULT)
+            if isinstance(context, Context)
+            else scopes.DEFAULT
+        )
 
         def run_checked() -> None:
             vars(thread).pop("run", None)
-            synchronise()
             try:
-                run()
-                settle()
+                with scopes.visiting(scope):
+                    synchronise()
+                    run()
+                    settle()
             finally:
                 _thread.lease = None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._actions import COLLECTED, report
-from .._judge.backlog import BACKLOG, backlog, value_of
+from .._judge.backlog import BORROWED, backlog, value_of
 from .._judge.fault import Fault, Origin
 from .._judge.gradients import Flow
 from .._judge.graph import Graph
@@ -37,18 +37,24 @@ class Pass:
         self.graph = Graph(node for node in nodes if node is not None)
         self.flow: Flow = Flow(self.graph, policy, here(), self.outer.flow if self.outer else None)
         self.thread, self.task = threading.get_ident(), -1
+        self._adopted: list[scopes.Scope] = []
         self.handles: list[Any] = []
         #: Puts hooks on the nodes that were left without, while the pass runs.
         self.hook_all: Callable[[], None] | None = None
         #: Leaves in which a nested pass has left a bad gradient, and its origins.
         self.passed_on: list[tuple[ref[Tensor], list[Origin]]] = []
 
+    def release_threads(self) -> None:
+        """The engine's threads outlive the pass, and must not go on under its policy."""
+        for scope in self._adopted:
+            scope.policy = Policy()
+
     def adopt_thread(self) -> None:
         """Context variables do not reach the engine's own threads, so each is told once."""
         if threading.get_ident() != self.thread and RUNNING.get()() is not self:
-            scopes.adopt(self.policy)
+            self._adopted.append(scopes.adopt(self.policy))
             COLLECTED.set(self.collected)
-            BACKLOG.set(self.backlog)
+            BORROWED.set(self.backlog)
             RUNNING.set(ref(self))
 
     def owns_task(self) -> bool:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import wraps
+from inspect import unwrap
 from typing import Any
 
 from .._torch_private import require
@@ -38,14 +39,14 @@ class Patch:
 
 
 _wrappers: dict[tuple[int, str], tuple[Any, Any]] = {}
-_buried: set[tuple[int, str]] = set()
 
 
 def wrap(owner: object, name: str, make: Callable[[Any], Any]) -> Undo:
     """Puts `make(original)` in place of an attribute. It must be harmless when checking is off."""
     key, found = (id(owner), name), require(name, owner)
     original, wrapper = _wrappers.get(key, (None, None))
-    if found is not original and key not in _buried:
+    # Ours may still be there from before, inside a wrapper that someone put around it.
+    if found is not original and unwrap(found, stop=lambda each: each is wrapper) is not wrapper:
         original, wrapper = _wrappers[key] = found, wraps(found)(make(found))
     if found is original:
         setattr(owner, name, wrapper)
@@ -53,8 +54,5 @@ def wrap(owner: object, name: str, make: Callable[[Any], Any]) -> Undo:
     def undo() -> None:
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
-            _buried.discard(key)
-        else:  # someone has wrapped ours in turn, so it stays
-            _buried.add(key)
 
     return undo

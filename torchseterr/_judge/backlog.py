@@ -1,14 +1,19 @@
 """Deferred checking: verdicts wait in order, and are then reached on stand-ins for the tensors."""
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
-from .._screen.contents import contents
+from .._screen.contents import contents, is_capturing
 from .._screen.deferred import Buffer, Slot
+from .._tasks import running_task
 from .._torch_private import unobserved
 from . import marks
 from .fault import Fault, Origin
@@ -44,6 +49,8 @@ class Backlog:
         self.verdicts.append((slots, verdict, always))
 
     def drain(self) -> list[Fault]:
+        if any(map(is_capturing, self.buffer.devices)):
+            return []
         buffer, verdicts = self.buffer, self.verdicts
         self.buffer, self.verdicts = Buffer(), []
         due: list[Fault] = []
@@ -99,24 +106,62 @@ def _mark_the_real_tensors(buffer: Buffer) -> None:
     """So that what was found in this stretch is still known in the next."""
     for storage, views in list(buffer.latest.items()):
         slots = [slot for slot, _ in views.values()]
-        origins = [origin for slot in slots if not slot.is_finite for origin in _origins(slot)]
+        origins = [origin for slot in slots for origin in _origins(slot)]
         if origins and storage.nbytes():
             whole = torch.empty(0, dtype=slots[0].dtype, device=storage.device).set_(storage)
             if value := Value.of(whole, ""):
                 marks.write(whole, dict.fromkeys(origins, value.bad))
 
 
-BACKLOG: ContextVar[Backlog | None] = ContextVar("torchseterr backlog", default=None)
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.by_task: dict[Any, Backlog] = {}
+        #: Found in the backlogs of tasks that have ended.
+        self.orphans: list[Fault] = []
+
+
+_thread = _Thread()
+#: On one of autograd's threads, the backlog of the caller.
+BORROWED: ContextVar[Backlog | None] = ContextVar("torchseterr backlog", default=None)
 
 
 def backlog() -> Backlog:
     """That of the running thread or task."""
-    found = BACKLOG.get()
+    task = running_task()
+    found = BORROWED.get() or _thread.by_task.get(task)
     if found is None:
-        BACKLOG.set(found := Backlog())
+        _adopt_orphans()
+        found = _thread.by_task[task] = Backlog()
     return found
 
 
 def drain() -> list[Fault]:
-    found = BACKLOG.get()
+    found = BORROWED.get() or (_thread.by_task and _thread.by_task.get(running_task()))
     return found.drain() if found and found.verdicts else []
+
+
+def drain_with_orphans() -> list[Fault]:
+    _adopt_orphans()
+    orphans, _thread.orphans = _thread.orphans, []
+    return orphans + drain()
+
+
+def _adopt_orphans() -> None:
+    for task in [task for task in _thread.by_task if task is not None and task.done()]:
+        _thread.orphans += _thread.by_task.pop(task).drain()
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    _thread.by_task.clear()
+
+
+_forked = False
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def can_defer() -> bool:
+    """Forked children and DataLoader workers end with no chance to drain."""
+    return not _forked and get_worker_info() is None

@@ -1,8 +1,9 @@
 """A finished call, as the judge sees it, and how to run it again without a trace."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ class Call:
             return dtypes(leaf) if isinstance(leaf, torch.dtype) else leaf
 
         try:
-            with traceless(self.results[0].raw.device):
+            with traceless(self.results[0].raw.device if self.op.may_draw else None):
                 args = [map_leaves(substitute, value) for value in self.args]
                 kwargs = {k: map_leaves(substitute, v) for k, v in self.kwargs.items()} | extra
                 with around or nullcontext():
@@ -158,22 +159,25 @@ def pick(results: list[Tensor] | None, result: Value) -> Tensor | None:
     return again if again.layout is torch.strided and again.shape == result.raw.shape else None
 
 
-_SILENCE = ("ignore", None, Warning, None, 0)
+_SILENCE = ("ignore", None, Warning, re.compile(r"torch(seterr)?\b"), 0)
 
 
 @contextmanager
-def traceless(device: torch.device) -> Iterator[None]:
-    """Leaves the random streams as they were, and repeats none of torch's warnings."""
+def traceless(drawing_on: torch.device | None = None) -> Iterator[None]:
+    """Repeats none of torch's warnings, and leaves a device's random stream as it was.
+
+    Rewinding a stream would also rewind other threads' draws, so it is done only if need be.
+    """
     # `catch_warnings` would make Python forget which warnings it has already shown.
     filters: Any = warnings.filters
     filters.insert(0, _SILENCE)
-    on_cpu = device.type == "cpu"
     try:
-        with (
-            torch.random.fork_rng([] if on_cpu else [device], device_type=device.type),
-            torch.inference_mode(False),  # in which composite ops would not show their parts
-            torch.no_grad(),
-        ):
+        with ExitStack() as stack:
+            if drawing_on:
+                devices = [] if drawing_on.type == "cpu" else [drawing_on]
+                stack.enter_context(torch.random.fork_rng(devices, device_type=drawing_on.type))
+            stack.enter_context(torch.inference_mode(False))  # or composites hide their parts
+            stack.enter_context(torch.no_grad())
             yield
     finally:
         filters.remove(_SILENCE)

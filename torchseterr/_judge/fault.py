@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import threading
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,6 +10,7 @@ from typing import Any
 
 from .._event import Event
 from .._policy.settings import Policy
+from .._tasks import running_task
 
 #: How strictly a value was dealt with. A NaN made from an infinity is news only if `invalid`
 #: ranks above what the infinity got.
@@ -23,10 +23,8 @@ def strictness(action: str) -> int:
     return {"ignore": IGNORED, "raise": RAISED}.get(action, NOTED)
 
 
-def running_task() -> tuple[int, int]:
-    asyncio = sys.modules.get("asyncio")
-    in_loop = asyncio and asyncio.events._get_running_loop()
-    return threading.get_ident(), id(asyncio.current_task()) if asyncio and in_loop else 0
+def running_code() -> tuple[int, int]:
+    return threading.get_ident(), id(running_task())
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Fault:
     #: Selection has discarded it once, so being alive at the end of the scope is not enough.
     forgiven: bool = False
     serial: int = field(default_factory=serials.__next__)
-    task: tuple[int, int] = field(default_factory=running_task)
+    task: tuple[int, int] = field(default_factory=running_code)
 
     @property
     def action(self) -> str:

@@ -1,5 +1,7 @@
 """Verdicts on floating-point and complex arithmetic, element by element."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
     inherited = verdict.marks_on(result)
     sources = sources_of(call)
     reached = {source: reach(call, result, masks) for source, masks in sources.items()}
+    if not call.aligned:
+        _extend_to_all_nans_caused(call, result, reached)
     new_nan, new_inf = result.nan, result.inf
     bad_nan = bad_inf = result.nowhere
 
@@ -56,10 +60,6 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
             if covers_nan(origin, call):
                 new_nan = new_nan & ~where
 
-    if not call.aligned and some(new_nan) and any(source.is_nan for source in reached):
-        # With pivoting, say, a NaN reaches further on the real values than it did on the probe's.
-        without = pick(call.rerun(lambda value: value.raw.masked_fill(value.nan, 1)), result)
-        new_nan = new_nan if without is None else new_nan & without.isnan()
     if some(new_inf & result.neginf):
         new_inf = new_inf & ~(result.neginf & _from_mask_values(call, result, new_inf))
     if any(isinstance(x, str) and x in _EXTREMES for x in given(call.args, call.kwargs)):
@@ -71,6 +71,16 @@ def judge_floats(call: Call, result: Value, verdict: Verdict) -> None:
         _find_births(call, result, new_nan, new_inf, verdict)
     verdict.find("inf", result, bad_inf)
     verdict.find("nan", result, bad_nan)
+
+
+def _extend_to_all_nans_caused(call: Call, result: Value, reached: dict[Source, Tensor]) -> None:
+    """With pivoting, say, a NaN reaches further on the real values than it did on the probe's."""
+    carriers = [source for source in reached if source.is_nan]
+    rest = reduce(lambda left, source: left & ~reached[source], carriers, result.nan)
+    if carriers and some(rest):
+        without = pick(call.rerun(lambda value: value.raw.masked_fill(value.nan, 1)), result)
+        if without is not None:
+            reached |= {source: reached[source] | (rest & ~without.isnan()) for source in carriers}
 
 
 def covers_nan(origin: Origin, call: Call) -> bool:
@@ -146,7 +156,7 @@ def _find_births(
 def _zeros_match(call: Call, new_inf: Tensor) -> bool:
     """Whether the infinities are exactly where an operand is zero: the sign of a pole."""
     same_shape = (v for v in call.operands if v.raw.shape == new_inf.shape and not v.stand_in)
-    return any(torch.equal(value.data == 0, new_inf) for value in same_shape)
+    return any(torch.equal(value.data.to(new_inf.device) == 0, new_inf) for value in same_shape)
 
 
 def could_overflow(operands: list[Value], dtype: torch.dtype) -> bool:

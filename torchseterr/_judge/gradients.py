@@ -93,7 +93,11 @@ class Flow:
             new = _without(output.bad, found)
             for origin, is_nan, mask in causes:
                 exact = elementwise and mask is not None and mask.shape == output.raw.shape
-                reached = output.bad & mask if exact and not output.stand_in else output.bad
+                reached = (
+                    output.bad & mask.to(output.raw.device)
+                    if exact and not output.stand_in
+                    else output.bad
+                )
                 marks.add(found, origin, reached)
                 covered = is_nan or origin.level >= strictness(self.policy.actions["invalid"])
                 new = new & ~(reached if covered else reached & ~output.nan)

@@ -13,7 +13,7 @@ from .._ops.table import Kind, Op
 from .._site.site import Site
 from . import marks
 from .call import Call, Verdict
-from .fault import Fault, Origin, Until, running_task
+from .fault import Fault, Origin, Until, running_code
 from .masks import some
 from .value import Value
 
@@ -82,7 +82,7 @@ def left_over(since: int) -> list[Fault]:
             origin
             for origin in list(HELD)
             if (fault := origin.fault) and origin.held and origin.until is Until.USE
-            if not fault.forgiven and fault.serial > since and fault.task == running_task()
+            if not fault.forgiven and fault.serial > since and fault.task == running_code()
             if marks.is_in_use(origin)
         ]
 

@@ -46,9 +46,8 @@ class NodeRun:
     def again(self, gradients: list[Tensor | None], around: Any) -> list[Tensor] | None:
         if self.saved is None or self.node.name().startswith("torch::autograd::CppNode"):
             return None
-        device = next(value.raw.device for value in self.inputs if value)
         try:
-            with traceless(device), around:
+            with traceless(), around:
                 return tensors_in(self.node(*gradients))
         except Exception:  # no evidence, no more
             return None

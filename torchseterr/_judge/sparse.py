@@ -39,7 +39,10 @@ def _broken_invariant(tensor: Tensor) -> str | None:
             indices = tensor.crow_indices(), tensor.col_indices()
         else:
             indices = tensor.ccol_indices(), tensor.row_indices()
-        validate_compressed(*indices, tensor.values(), tensor.shape, tensor.layout)
+        # On the host: a GPU's validator asserts in its kernel, which ends the process's context.
+        validate_compressed(
+            *(each.cpu() for each in (*indices, tensor.values())), tensor.shape, tensor.layout
+        )
     except RuntimeError as error:
         return str(error).splitlines()[0]
     return None

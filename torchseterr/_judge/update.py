@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -100,7 +101,7 @@ class _Parameter:
                 category = "nan" if math.isnan(setting) else "inf"
                 return [self._new(category, partial(explain_setting, name, setting))]
         arguments, microscope = self._copy(explained), Microscope(masks=False)
-        with traceless(self.spoiled[0].raw.device), microscope:
+        with suppress(RuntimeError), traceless(), microscope:  # which leaves no evidence, no more
             self.update.function(**arguments)
         inner = microscope.birth()
         if inner is None:
@@ -132,6 +133,7 @@ class _Parameter:
             return new.nan_to_num(nan=1.0 if name == "params" else 0.0)
 
         arguments = self.update.arguments | {n: [copy(n, t)] for n, t in self.tensors.items()}
+        arguments |= {k: v.item() for k, v in arguments.items() if isinstance(v, Tensor)}
         return arguments | {k: v for k, v in _PLAIN_STEP.items() if k in arguments}
 
     def _new(self, category: str, why: Callable[[], dict[str, Any]], sound: bool = True) -> Origin:

@@ -1,5 +1,6 @@
 """The verdict on one call: runs the rules, marks the results, and says what to report now."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,8 @@ from .why.calls import explain_call
 _ORDER = ("divide", "over", "under", "inf", "invalid", "nan", "precision")
 _MAX_REMEMBERED = 1024
 
-#: Forward faults by line, op and category: checkpointing repeats them during backward.
-_seen_in_forward: dict[tuple[object, ...], Origin] = {}
+#: The strictness of forward faults, by line, op and category: checkpointing repeats them.
+_seen_in_forward: dict[tuple[object, ...], int] = {}
 
 
 class Outcome(NamedTuple):
@@ -80,10 +81,8 @@ def _is_integer_arithmetic(call: Call) -> bool:
 def _originate(call: Call, finding: Finding) -> Origin:
     category, result, mask = finding.category, finding.result, finding.mask
     line = (call.site.line, call.op.key, category)
-    if call.in_backward and call.recorded and (earlier := _seen_in_forward.get(line)):
-        if not earlier.held:
-            return KNOWN[earlier.level]
-
+    if line in _seen_in_forward and _is_recomputation(call):
+        return KNOWN[_seen_in_forward[line]]
     if call.follows_gradient and category in ("nan", "inf"):
         return KNOWN[IGNORED]
 
@@ -99,10 +98,15 @@ def _originate(call: Call, finding: Finding) -> Origin:
     if not call.in_backward:
         if len(_seen_in_forward) >= _MAX_REMEMBERED:
             _seen_in_forward.clear()
-        _seen_in_forward[line] = origin
+        _seen_in_forward[line] = origin.level
     if origin.held and not call.site.in_library and until is Until.HARM:
         origin.until = Until.USE
     return origin
+
+
+def _is_recomputation(call: Call) -> bool:
+    in_checkpoint = any("checkpoint" in os.path.basename(f.filename) for f in call.site.frames)
+    return call.in_backward and call.recorded and in_checkpoint
 
 
 def _is_due(call: Call, origin: Origin) -> bool:

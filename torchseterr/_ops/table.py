@@ -81,6 +81,13 @@ class Op:
     def name(self) -> str:
         return display_name(self.func)
 
+    @cached_property
+    def may_draw(self) -> bool:
+        """False only if torch knows the op, and says that it draws no random numbers."""
+        overloads = _overloads(raw_name(self.func).strip("_")) or _overloads(self.key)
+        seeded = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+        return seeded or not overloads or self.key.startswith("fractional_max_pool")
+
     @property
     def is_reflected(self) -> bool:
         return raw_name(self.func) in _REFLECTED

@@ -1,12 +1,12 @@
 """Which policy is in force: a chain of scopes per thread or task, rooted in the default."""
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from weakref import WeakSet
 
+from .._tasks import in_event_loop
 from .settings import Change, Policy
 
 
@@ -73,9 +73,10 @@ def amend_default(change: Change) -> None:
     _relink(SCOPE.get().chain(), DEFAULT)
 
 
-def adopt(policy: Policy) -> None:
+def adopt(policy: Policy) -> Scope:
     """Puts in force a policy that another thread or process made."""
-    SCOPE.set(Scope(None, Change.to(policy), DEFAULT))
+    SCOPE.set(scope := Scope(None, Change.to(policy), DEFAULT))
+    return scope
 
 
 @contextmanager
@@ -101,6 +102,4 @@ def thread_needs_interception() -> bool:
         return True
     if set(_thread.scopes).difference(SCOPE.get().chain()):
         return True
-    asyncio = sys.modules.get("asyncio")
-    in_event_loop = asyncio is not None and asyncio.events._get_running_loop() is not None
-    return in_event_loop and (DEFAULT.policy.intercepting or bool(_thread.scopes))
+    return in_event_loop() and (DEFAULT.policy.intercepting or bool(_thread.scopes))

@@ -18,7 +18,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     if type(tensor) not in _PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
         return False
     try:
-        return tensor.data_ptr() != 0 and (tensor.is_cpu or not is_being_captured(tensor))
+        return tensor.data_ptr() != 0 and (tensor.is_cpu or not is_capturing(tensor.device))
     except RuntimeError:  # no storage: sparse, mkldnn or wrapped
         return False
 
@@ -30,7 +30,7 @@ def contents(tensor: Tensor) -> Tensor | None:
     tensor, _ = private.unwrap_transforms(tensor)
     if private.has_own_dispatch(tensor):
         return _subclass_contents(tensor)
-    if tensor.is_meta or private.is_zero_tensor(tensor) or is_being_captured(tensor):
+    if tensor.is_meta or private.is_zero_tensor(tensor) or is_capturing(tensor.device):
         return None
     if tensor.is_quantized:
         return tensor.dequantize()
@@ -86,6 +86,6 @@ def computable(values: Tensor) -> Tensor:
     return values.to(_COMPUTABLE.get(values.dtype, values.dtype))
 
 
-def is_being_captured(tensor: Tensor) -> bool:
+def is_capturing(device: torch.device) -> bool:
     """While a CUDA graph is captured no kernel runs, and a read by the host is an error."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
