@@ -1,4 +1,5 @@
 import pytest
+import torch
 from faulty import FAULTY
 from healthy import HEALTHY
 from support import assert_silent_and_unchanged, events, first_event, is_here
@@ -14,6 +15,14 @@ def test_a_fault_is_named_at_its_birth(fault, device):
         event
     )
     assert fault.why is None or fault.why in str(event.why), event
+
+
+@pytest.mark.skipif(not hasattr(torch, "foreach"), reason="this torch has no public foreach ops")
+def test_public_foreach_ops_are_judged_tensor_by_tensor():
+    ones, zeros = [torch.ones(1), torch.ones(2)], [torch.ones(1), torch.zeros(2)]
+    halves, large = [each.half() for each in ones], [torch.ones(1), torch.full((2,), 1e6)]
+    assert first_event(lambda: torch.foreach.div_(ones, zeros)).category == "divide"
+    assert first_event(lambda: torch.foreach.copy_(halves, large)).category == "over"
 
 
 @each_fault

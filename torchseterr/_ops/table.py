@@ -182,15 +182,17 @@ def _describe(func: Any) -> Op:
     writes += rows.UNDECLARED_WRITES.get(key, ())
     if in_place and kind is not Kind.VIEW:
         writes = tuple(dict.fromkeys((0, "input", "tensor", *writes)))
+    home = str(getattr(func, "__module__", ""))
+    foreach = raw.startswith("_foreach_") or home.startswith("torch.foreach")
     return Op(
         func,
         key,
         kind,
         writes,
         elementwise=kind is Kind.ARITHMETIC and is_elementwise(key),
-        foreach=raw.startswith("_foreach_"),
+        foreach=foreach,
         repeatable=library != "fsdp",
-        variable=key in _VARIABLE and not raw.startswith("_foreach_"),
+        variable=key in _VARIABLE and not foreach,
     )
 
 
