@@ -28,7 +28,7 @@ from .._scoping import Scoped
 from .._site.modules import remember
 from .._torch_private import dynamo_is_imported, keep_from_dynamo, never_compiled, unobserved
 from .screens import Screens
-from .state import Snapshot, State
+from .state import Snapshot, State, trained_by
 
 _UNCHECKED = Scoped(Change(expand({"all": "ignore"}), {"enclosed": False}))
 _CHECKING = [
@@ -159,8 +159,7 @@ class Attempt:
         self._decide(self.screens.before_update())
         if self.first and self.stops < self.first.stops:
             # The first attempt has made this update. Without gradients, it is not made twice.
-            parameters = (p for group in optimizer.param_groups for p in group["params"])
-            self._hidden = [(parameter, parameter.grad) for parameter in parameters]
+            self._hidden = [(parameter, parameter.grad) for parameter in trained_by([optimizer])]
             optimizer.zero_grad()
         elif not (self.checked or again or self.screens.update_is_safe(optimizer)):
             self._start_checking()

@@ -13,7 +13,7 @@ from .._actions import collecting
 from .._api import errstate
 from .._event import Event
 from .._intercept.optimizers import functional_forms
-from .._ops.arguments import map_leaves, results_of, written_by
+from .._ops.arguments import map_arguments, results_of, written_by
 from .._ops.names import display_name, is_torch_function
 from .._ops.table import Kind, describe
 from .._torch_private import schemas
@@ -39,8 +39,7 @@ def replay(bundle: Bundle) -> Event | None:
         moved = leaf.detach().to(device).requires_grad_(leaf.requires_grad)
         return moved.clone()  # a leaf could not be written to
 
-    args = [map_leaves(operand, arg) for arg in call.args]
-    kwargs = {key: map_leaves(operand, arg) for key, arg in call.kwargs.items()}
+    args, kwargs = map_arguments(operand, call.args, call.kwargs)
     set_random_state(bundle.random)
     with collecting() as faults, errstate(all="raise"), ExitStack() as stack:
         if dtype := next(iter(call.autocast.values()), None):

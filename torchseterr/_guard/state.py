@@ -106,7 +106,7 @@ class Snapshot:
     def adopt(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer that is about to step trains the model. If so, it is included."""
         if optimizer not in self.optimizers:
-            trained = _trained_by([optimizer])
+            trained = trained_by([optimizer])
             if self.modules and not any(id(each) in self._by_id for each in trained):
                 return False
             if not any(isinstance(each, torch.nn.Parameter) for each in trained):
@@ -119,7 +119,7 @@ class Snapshot:
         self.undo.append(_settings_of(optimizer))
         if not optimizer.state:
             self.unused.append(optimizer)
-        for parameter in _trained_by([optimizer]):
+        for parameter in trained_by([optimizer]):
             if id(parameter) not in self._by_id:
                 self._by_id[id(parameter)] = parameter
                 self.parameters.append(parameter)
@@ -127,7 +127,7 @@ class Snapshot:
                 self.versions.append(version(parameter))
 
     def changed_parameters(self, *, trained: bool = True) -> list[Tensor]:
-        left_out = set() if trained else set(map(id, _trained_by(self.optimizers)))
+        left_out = set() if trained else set(map(id, trained_by(self.optimizers)))
         pairs = zip(self.parameters, self.versions, strict=True)
         return [p for p, old in pairs if version(p) != old and id(p) not in left_out]
 
@@ -171,7 +171,7 @@ class Snapshot:
             optimizer.state.clear()  # LBFGS makes its own before it calls the closure
 
 
-def _trained_by(optimizers: list[Optimizer]) -> list[Tensor]:
+def trained_by(optimizers: list[Optimizer]) -> list[Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 

@@ -9,13 +9,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
-import torch
-
 from .._actions import act, announce, warn_at_site
 from .._event import Event, NumericalError, NumericalWarning
 from .._intercept.engine import ENGINE
 from .._intercept.scaler import SCALER
-from .._judge.birth import is_distributed
+from .._judge.birth import own_rank
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import dynamo_is_imported, never_compiled
 from .attempt import Attempt
@@ -175,7 +173,7 @@ def _unnamed(step: Callable[..., Any], first: Attempt, last: Attempt) -> Event:
         filename=code.co_filename if code else "<unknown>",
         lineno=code.co_firstlineno if code else 0,
         operands=tuple(first.bad[:8]),
-        rank=torch.distributed.get_rank() if is_distributed() else None,
+        rank=own_rank(),
         why=why,
         advice=advice,
     )

@@ -1,6 +1,5 @@
 """The long way for a call: it writes in place, meets marks, or did not pass the screen."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,8 +23,8 @@ from .._ops.arguments import (
     Args,
     Kwargs,
     operands_of,
+    parts_of,
     results_of,
-    split_foreach,
     tensors_in,
     written_by,
 )
@@ -189,13 +188,8 @@ def _check(
             return []
         if op.kind is Kind.SPARSE and results and kwargs.get("check_invariants") is None:
             due += judge_sparse(op, results[0], policy, site)
-        parts: Sequence[tuple[Args, Kwargs, Any]] = (
-            list(split_foreach(args, kwargs, returned))
-            if op.foreach
-            else [(args, kwargs, returned)]
-        )
         born: dict[str, Any] = {}
-        for part_args, part_kwargs, part in parts:
+        for part_args, part_kwargs, part in parts_of(op, args, kwargs, returned):
             written = written_by(op, part_args, part_kwargs)
             outputs = results_of(part, written)
             call = prepare(

@@ -24,8 +24,8 @@ from .._ops.arguments import (
     given,
     map_leaves,
     operands_of,
+    parts_of,
     results_of,
-    split_foreach,
     tensors_in,
     written_by,
 )
@@ -79,7 +79,7 @@ class Waiting:
                 if _key(results[0]) not in map(_key, operands_of(self.args, self.kwargs)):
                     self._screen_operands()
             for part, (args, kwargs, outputs) in zip(
-                self.parts, self._split(returned), strict=False
+                self.parts, parts_of(self.op, self.args, self.kwargs, returned), strict=False
             ):
                 written = written_by(self.op, args, kwargs)
                 storages = {_key(tensor) for tensor in operands_of(args, kwargs)}
@@ -94,16 +94,11 @@ class Waiting:
         return self.backlog.drain() if self.backlog.is_full else []
 
     def _screen_operands(self) -> None:
-        for args, kwargs, _ in self._split(None):
+        for args, kwargs, _ in parts_of(self.op, self.args, self.kwargs, None):
             flags = self._pole(args, kwargs) if poles.has_poles(self.op.key) else {}
             args, kwargs = with_source_tensor(self.op, args, kwargs)
             keywords = {k: map_leaves(self._operand, v) for k, v in kwargs.items() if k != "out"}
             self.parts.append(([map_leaves(self._operand, arg) for arg in args], keywords, flags))
-
-    def _split(self, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
-        if self.op.foreach:
-            return list(split_foreach(self.args, self.kwargs, returned))
-        return [(self.args, self.kwargs, returned)]
 
     def _operand(self, leaf: Any) -> Any:
         """A tensor's slot, or `None` if its values cannot matter."""

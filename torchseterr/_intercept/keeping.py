@@ -10,7 +10,7 @@ from torch import Tensor
 from .._judge.fault import Reproduction
 from .._judge.notes import Note
 from .._judge.verdict import autocast_state
-from .._ops.arguments import Args, Kwargs, map_leaves, operands_of
+from .._ops.arguments import Args, Kwargs, map_arguments, operands_of
 from .._ops.table import Kind, Op
 from .._screen.contents import is_plain
 from .._torch_private import unobserved
@@ -29,10 +29,7 @@ def keep(op: Op, args: Args, kwargs: Kwargs) -> Reproduction | None:
         return (leaf.clone() if op.writes else leaf).detach().requires_grad_(leaf.requires_grad)
 
     with unobserved():
-        kept = {key: map_leaves(snapshot, value) for key, value in kwargs.items()}
-        return Reproduction(
-            op.name, [map_leaves(snapshot, a) for a in args], kept, autocast_state()
-        )
+        return Reproduction(op.name, *map_arguments(snapshot, args, kwargs), autocast_state())
 
 
 def attach(kept: Reproduction, note: Note, results: list[Tensor]) -> None:

@@ -43,7 +43,7 @@ def originate(
         module=path,
         module_type=type_name,
         caller=(users.filename, users.lineno) if users and users != line else None,
-        rank=torch.distributed.get_rank() if is_distributed() else None,
+        rank=own_rank(),
         **fields,
     )
     origin = Origin(strictness(policy.actions[category]), Fault(event, policy, reproduction), until)
@@ -63,6 +63,10 @@ def located(result: Value, mask: Tensor) -> dict[str, Any]:
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def own_rank() -> int | None:
+    return torch.distributed.get_rank() if is_distributed() else None
 
 
 def phase_at(site: Site) -> Phase:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, given, map_leaves, results_of, written_by
+from .._ops.arguments import Args, Kwargs, given, map_arguments, results_of, written_by
 from .._ops.limits import WIDER
 from .._ops.table import Op
 from .._policy.settings import Policy
@@ -54,19 +54,17 @@ class Call:
     @cached_property
     def inputs(self) -> list[Any]:
         """Tensors and numbers in the order of the maths: `2 / x` arrives as `x.__rdiv__(2)`."""
-        found = [
-            x for x in given(self.args, self.kwargs) if isinstance(x, Value | int | float | complex)
-        ]
-        found = [
-            x
-            for x in found
-            if not (isinstance(x, Value) and self.op.lends_only(x.place, self.kwargs))
-        ]
+        found = [x for x in given(self.args, self.kwargs) if self._is_input(x)]
         return found[::-1] if self.op.is_reflected else found
 
     @cached_property
     def operands(self) -> list[Value]:
         return [value for value in self.inputs if isinstance(value, Value)]
+
+    def _is_input(self, leaf: Any) -> bool:
+        if isinstance(leaf, Value):
+            return not self.op.lends_only(leaf.place, self.kwargs)
+        return isinstance(leaf, int | float | complex)
 
     def multiplies(self, value: Value) -> bool:
         """Whether the operand is a factor of a matrix product or a convolution."""
@@ -92,8 +90,8 @@ class Call:
 
         try:
             with traceless(self.results[0].raw.device if self.op.may_draw else None):
-                args = [map_leaves(substitute, value) for value in self.args]
-                kwargs = {k: map_leaves(substitute, v) for k, v in self.kwargs.items()} | extra
+                args, kwargs = map_arguments(substitute, self.args, self.kwargs)
+                kwargs |= extra
                 with around or nullcontext():
                     returned = self.op.func(*args, **kwargs)
                 return results_of(returned, written_by(self.op, args, kwargs))

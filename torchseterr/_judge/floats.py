@@ -108,13 +108,8 @@ def _from_mask_values(call: Call, result: Value, new_inf: Tensor) -> Tensor:
             if some(mask := value.data <= mask_level(value.dtype, result.dtype)):
                 masks[value] = mask
         elif isinstance(value, int | float) and call.op.elementwise:
-            half = result.dtype is torch.float16
             nearly_lowest = 1.01 >= value / limits(result.dtype)[0] >= 0.99
-            if (
-                nearly_lowest
-                or value <= mask_level(torch.float32, result.dtype)
-                or (half and value <= -1e9)
-            ):
+            if nearly_lowest or value <= mask_level(torch.float32, result.dtype):
                 masks[None] = torch.tensor(True)
     if masks:
         return reach(call, result, masks)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._ops import poles
-from .._ops.arguments import leaves, map_leaves, tensors_in
+from .._ops.arguments import leaves, map_arguments, map_leaves, tensors_in
 from .._ops.limits import FLOATS, WIDER, is_inexact, limits, mask_level
 from .._ops.names import namespace
 from .._ops.table import Kind, Op, describe
@@ -162,11 +162,9 @@ def _wide_element(inner: Inner) -> complex | None:
             return leaf.to(torch.promote_types(leaf.dtype, wide.to_real()), copy=True)
         return wide if leaf is inner.result.dtype else _copy(leaf)
 
-    args = [map_leaves(widen, arg) for arg in inner.args]
+    args, kwargs = map_arguments(widen, inner.args, inner.kwargs)
     try:
-        returned = inner.op.func(
-            *args, **{k: map_leaves(widen, v) for k, v in inner.kwargs.items()}
-        )
+        returned = inner.op.func(*args, **kwargs)
     except RuntimeError:  # no kernel for the wider dtype
         return None
     outputs = tensors_in(args[0] if returned is None else returned)

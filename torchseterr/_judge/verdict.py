@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._ops.arguments import map_leaves
+from .._ops.arguments import map_arguments
 from .._ops.limits import INTEGERS, is_inexact
 from .._ops.table import Kind
 from . import holds, marks
@@ -105,8 +105,8 @@ def _originate(call: Call, finding: Finding) -> Origin:
 
 
 def _is_recomputation(call: Call) -> bool:
-    in_checkpoint = any("checkpoint" in os.path.basename(f.filename) for f in call.site.frames)
-    return call.in_backward and call.recorded and in_checkpoint
+    files = (os.path.basename(frame.filename) for frame in call.site.frames)
+    return call.in_backward and call.recorded and any("checkpoint" in name for name in files)
 
 
 def _is_due(call: Call, origin: Origin) -> bool:
@@ -158,8 +158,7 @@ def _reproduction(call: Call) -> Reproduction:
     def copy(leaf: Any) -> Any:
         return leaf.raw.clone() if isinstance(leaf, Value) else leaf
 
-    args = [map_leaves(copy, arg) for arg in call.args]
-    kwargs = {key: map_leaves(copy, arg) for key, arg in call.kwargs.items()}
+    args, kwargs = map_arguments(copy, call.args, call.kwargs)
     return Reproduction(call.op.name, args, kwargs, autocast_state())
 
 

@@ -1,6 +1,6 @@
 """The tensors and numbers in a call's arguments and results."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,10 +21,12 @@ def _may_hold_tensors(value: Any) -> bool:
 
 
 def leaves(value: Any) -> list[Any]:
-    if not _may_hold_tensors(value):
-        return [value]
+    return _flattened(value) if _may_hold_tensors(value) else [value]
+
+
+def _flattened(items: Iterable[Any]) -> list[Any]:
     found = []
-    for item in value:
+    for item in items:
         if isinstance(item, _SEQUENCES):
             found += leaves(item)
         else:
@@ -40,19 +42,24 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def given(args: Args, kwargs: Kwargs) -> list[Any]:
     """The leaves of all arguments but `out=`."""
-    found = []
-    for value in (*args, *(v for key, v in kwargs.items() if key != "out")) if kwargs else args:
-        if isinstance(value, _SEQUENCES):
-            found += leaves(value)
-        else:
-            found.append(value)
-    return found
+    return _flattened(
+        (*args, *(v for key, v in kwargs.items() if key != "out")) if kwargs else args
+    )
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in _SEQUENCES and _may_hold_tensors(value):
         return type(value)(map_leaves(change, item) for item in value)
     return change(value)
+
+
+def map_arguments(
+    change: Callable[[Any], Any], args: Args, kwargs: Kwargs
+) -> tuple[list[Any], dict[str, Any]]:
+    return (
+        [map_leaves(change, value) for value in args],
+        {key: map_leaves(change, value) for key, value in kwargs.items()},
+    )
 
 
 def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Place, Any]]:
@@ -102,6 +109,11 @@ def converted(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
         named = [kwargs[key] for key in ("value", "fill_value", "other") if key in kwargs]
         return [*args[1:], *named] if op.key == "where" else named or list(args[-1:])
     return [x for x in given(args, kwargs) if not isinstance(x, int)] if op.joins else []
+
+
+def parts_of(op: Op, args: Args, kwargs: Kwargs, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
+    """What gets a verdict of its own: the call, or each tensor's share of a foreach call."""
+    return list(split_foreach(args, kwargs, returned)) if op.foreach else [(args, kwargs, returned)]
 
 
 def split_foreach(args: Args, kwargs: Kwargs, returned: Any) -> Iterator[tuple[Args, Kwargs, Any]]:

@@ -21,7 +21,7 @@ def is_finite(tensor: Tensor) -> bool:
         # A sum is the fastest reduction, but it can overflow on finite values.
         total = (values if values.numel() == 1 else _sum(values)).item()
         return math.isfinite(total) or all(map(math.isfinite, _extremes(values)))
-    if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+    if not is_inexact(tensor.dtype):
         return True
     with unobserved():
         found = contents(tensor)
