@@ -17,9 +17,11 @@ class Workload:
     model: nn.Module
     step: Callable[[], object]
     optimizer: torch.optim.Optimizer | None = None
+    #: What a guarded step is given, and so has to keep.
+    batch: tuple = ()
 
 
-def training(model, loss, autocast=None):
+def training(model, loss, autocast=None, batch=()):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     device = next(model.parameters()).device.type
 
@@ -31,12 +33,12 @@ def training(model, loss, autocast=None):
         optimizer.step()
         return value
 
-    return Workload(model, step, optimizer)
+    return Workload(model, step, optimizer, batch)
 
 
 def classifier(model, x, classes, autocast=None):
     y = torch.randint(classes, (len(x),), device=x.device)
-    return training(model, lambda: F.cross_entropy(model(x), y), autocast)
+    return training(model, lambda: F.cross_entropy(model(x), y), autocast, (x, y))
 
 
 def mlp(width=128, depth=2, batch=32, autocast=None):
@@ -62,7 +64,7 @@ def gpt(
     model = transformers.GPT2LMHeadModel(config).to(device).train()
     call = torch.compile(model) if compiled else model
     ids = torch.randint(vocabulary, tokens, device=device)
-    return training(model, lambda: call(ids, labels=ids).loss, autocast)
+    return training(model, lambda: call(ids, labels=ids).loss, autocast, (ids,))
 
 
 def resnet(depth=18, images=(8, 3, 64, 64), device="cpu", autocast=None):
@@ -70,7 +72,7 @@ def resnet(depth=18, images=(8, 3, 64, 64), device="cpu", autocast=None):
     config = transformers.ResNetConfig(num_labels=1000, **(basic if depth == 18 else {}))
     model = transformers.ResNetForImageClassification(config).to(device).train()
     x, y = torch.randn(images, device=device), torch.randint(1000, images[:1], device=device)
-    return training(model, lambda: model(x, labels=y).loss, autocast)
+    return training(model, lambda: model(x, labels=y).loss, autocast, (x, y))
 
 
 def decode():

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import reduce
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -43,6 +45,7 @@ symbolize_tracebacks = require("_C._profiler.symbolize_tracebacks")
 MODULE_CALL = require("nn.Module._call_impl").__code__
 
 # Autograd
+_is_grad_enabled = torch.is_grad_enabled
 _set_grad_enabled = require("_C._set_grad_enabled")
 next_sequence_number: Callable[[], int] = require("autograd._get_sequence_nr")
 running_node: Callable[[], Node] = require("_C._current_autograd_node")
@@ -113,30 +116,34 @@ def is_building_a_graph() -> bool:
 class unobserved:
     """Hides our own torch calls from modes, subclasses, transforms and autograd."""
 
-    __slots__ = ("guards", "recording")
+    __slots__ = ("guard", "rare_guards", "recording")
 
     def __enter__(self) -> None:
-        guards = self.guards = [no_torch_function()]
-        guards[0].__enter__()
-        self.recording = torch.is_grad_enabled()
-        if in_transform():
-            guards.append(_no_functorch())
-            guards[-1].__enter__()
-        if dispatch_mode_count():
-            guards.append(_no_dispatch_modes())
-            guards[-1].__enter__()
-        _set_grad_enabled(False)
+        self.guard, self.rare_guards = no_torch_function(), None
+        self.guard.__enter__()
+        if in_transform() or dispatch_mode_count():
+            guards = self.rare_guards = ExitStack()
+            if in_transform():
+                guards.enter_context(_no_functorch())
+            if dispatch_mode_count():
+                guards.enter_context(_no_dispatch_modes())
+        self.recording = _is_grad_enabled()
+        if self.recording:
+            _set_grad_enabled(False)
 
-    def __exit__(self, *exception: object) -> None:
-        _set_grad_enabled(self.recording)
-        for guard in reversed(self.guards):
-            guard.__exit__(None, None, None)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self.recording:
+            _set_grad_enabled(True)
+        if self.rare_guards:
+            self.rare_guards.close()
+        self.guard.__exit__(None, None, None)
 
 
-def keep_from_dynamo(function: Callable[..., Any]) -> None:
-    """Stops Dynamo from compiling `function` and its callees as frames of their own."""
+def keep_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Stops Dynamo from compiling the functions and their callees as frames of their own."""
     strategy = _eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    for function in functions:
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 def compiler_entry() -> tuple[type, str]:
@@ -199,6 +206,16 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # made in inference mode
         return 0
+
+
+_version_of = attrgetter("_version")
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def schemas(op: object) -> list[Any]:
@@ -271,6 +288,6 @@ def scaler_snapshot(scaler: Any) -> Callable[[], None]:
     return restore
 
 
-def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The module's own children, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
+#: A module's own children and parameters, and its own buffers. TorchScript's are not real dicts.
+tables_of: Callable[[torch.nn.Module], tuple[Any, Any]] = attrgetter("_modules", "_parameters")
+buffers_of: Callable[[torch.nn.Module], Any] = attrgetter("_buffers")

@@ -1,6 +1,9 @@
+import gc
 import itertools
 import random
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -10,6 +13,7 @@ import pytest
 import torch
 from support import first_event
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import Run, assert_same_state, batch
 
 from torchseterr import NumericalError, NumericalWarning, errstate, guard
@@ -151,7 +155,7 @@ def test_numpy_and_python_draw_as_if_a_skipped_step_never_was():
 
         @guard(on_fault="skip")
         def step(factor):
-            return (torch.tensor(np.random.randn() + random.random()) / factor).item()
+            return (torch.tensor(np.random.randn() + random.gauss(0, 1)) / factor).item()
 
         return [value for factor in factors if (value := step(factor)) is not None]
 
@@ -292,7 +296,8 @@ def test_every_finds_a_fault_that_ends_up_finite():
     assert fault_of(step, torch.tensor([99.0])).category == "over"
 
 
-def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most():
+def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most(monkeypatch):
+    monkeypatch.setattr("torchseterr._screen.glance._MAX_BYTES", 0)  # as on an accelerator
     run, modes = Run(torch.optim.SGD), []
     step = guard(*run.objects)(lambda batch: (modes.extend(function_modes()), run.step(batch)))
     with errstate(all="raise"):
@@ -323,3 +328,85 @@ def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most():
 def test_bad_arguments(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         make()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_new_gradient_at_an_old_ones_address_is_screened(by_hand):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight])
+
+    @guard(optimizer)
+    def step(level):
+        (weight * 2).sum().backward()
+        optimizer.zero_grad()
+        loss = (weight * level).sqrt().sum()
+        if by_hand:
+            (weight.grad,) = torch.autograd.grad(loss, weight)
+        else:
+            loss.backward()
+        optimizer.step()
+
+    for _ in range(20):
+        assert fault_of(step, 0.0).phase == "backward"
+    assert weight.item() == 1
+
+
+def test_a_guarded_step_may_start_while_another_thread_is_in_an_optimizers_hooks():
+    entered, started = threading.Event(), threading.Event()
+    other = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    step = guard()(lambda: (started.set(), job.result()))
+
+    def slow_hook(*_):
+        entered.set(), started.wait()
+
+    with register_optimizer_step_pre_hook(slow_hook), ThreadPoolExecutor(1) as pool:
+        with register_optimizer_step_pre_hook(lambda *_: None):
+            job = pool.submit(other.step)
+            entered.wait()
+            assert step() == (None, None)
+
+
+@pytest.mark.parametrize("change", ["module", "parameter", "group"])
+def test_what_is_added_between_steps_is_guarded(change):
+    model = nn.Sequential(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @guard(model, optimizer)
+    def step(weight, level):
+        (weight * level).sqrt().sum().backward()
+        optimizer.step()
+
+    step(model[0].weight, 1e-3 * model[0].weight.detach().sign())
+    new = nn.Linear(2, 1)
+    if change == "module":
+        model.append(new)
+    elif change == "parameter":
+        model[0].weight = new.weight
+    else:
+        optimizer.add_param_group({"params": [new.weight]})
+    assert fault_of(step, new.weight, 0.0).phase == "backward"
+    assert new.weight.grad is None
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_models_buffers_are_put_back():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(1)))
+    step = guard(model)(lambda x: model(x).sum())
+    step(torch.tensor([[0.0], [2.0]]))
+    assert fault_of(step, torch.tensor([[torch.nan], [2.0]])).category == "nan"
+    assert next(model.buffers()).item() == pytest.approx(0.1)
+
+
+def test_an_idle_guard_leaves_a_compiled_optimizer_alone():
+    def graphs():
+        torch.compiler.reset()
+        weight, made = nn.Parameter(torch.ones(2)), []
+        weight.grad, optimizer = torch.ones(2), torch.optim.SGD([weight])
+        torch.compile(optimizer.step, backend=lambda graph, _: made.append(graph.code) or graph)()
+        return made
+
+    gc.collect()
+    expected, idle = graphs(), guard()
+    assert graphs() == expected != []
+    del idle

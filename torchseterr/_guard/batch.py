@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy
@@ -16,6 +17,10 @@ def is_record(value: object) -> bool:
     if isinstance(value, type | Tensor | torch.nn.Module) or not hasattr(value, "__dict__"):
         return False
     return dataclasses.is_dataclass(value) or callable(getattr(type(value), "to", None))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def put_back(tensor: Tensor, old: Tensor) -> None:
@@ -34,11 +39,17 @@ def keep_batch(batch: Any, undo: list[Undo], seen: set[int]) -> None:
     if id(batch) in seen:
         return
     seen.add(id(batch))
-    inside: Iterable[Any] = ()
     if isinstance(batch, Tensor):
-        tensor = batch.detach().clone()
-        undo.append(lambda: put_back(batch, tensor))
-    elif isinstance(batch, numpy.ndarray) and batch.flags.writeable:
+        undo.append(partial(put_back, batch, copy_of(batch)))
+    else:
+        for each in _keep_container(batch, undo):
+            keep_batch(each, undo, seen)
+
+
+def _keep_container(batch: Any, undo: list[Undo]) -> Iterable[Any]:
+    """Returns what is inside it."""
+    inside: Iterable[Any] = ()
+    if isinstance(batch, numpy.ndarray) and batch.flags.writeable:
         array = batch.copy()
         undo.append(lambda: numpy.copyto(batch, array))
     elif isinstance(batch, MutableMapping):
@@ -52,5 +63,4 @@ def keep_batch(batch: Any, undo: list[Undo], seen: set[int]) -> None:
         inside = batch
     elif is_record(batch):
         inside = [vars(batch)]
-    for each in inside:
-        keep_batch(each, undo, seen)
+    return inside

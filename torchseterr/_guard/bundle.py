@@ -19,7 +19,7 @@ from .._judge.fault import Reproduction
 from .._screen.contents import contents
 from .._torch_private import has_own_dispatch, unobserved
 from .batch import is_record
-from .state import set_random_state
+from .streams import set_random_state
 
 FORMAT, VERSION = "torchseterr bundle", 1
 _TAG = "__torchseterr__"

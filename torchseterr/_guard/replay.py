@@ -18,7 +18,7 @@ from .._ops.names import display_name, is_torch_function
 from .._ops.table import Kind, describe
 from .._torch_private import schemas
 from .bundle import Bundle, BundleError
-from .state import set_random_state
+from .streams import set_random_state
 
 _COMPUTING = (Kind.ARITHMETIC, Kind.CAST, Kind.MOVE, Kind.FILL, Kind.PICK, Kind.SPARSE)
 

@@ -1,8 +1,9 @@
 """The few screens at a step's boundary. They wait on the device until a read is due."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from .._judge.value import Value
 from .._ops.arguments import tensors_in
 from .._ops.limits import FLOATS
 from .._screen.contents import computable, contents, is_ordinary
+from .._screen.glance import is_finite_at_a_glance, norm_at_a_glance
 from .._screen.immediate import digests, read
 from .._site.modules import paths_in
-from .._torch_private import foreach_norm, tables_of, tree_leaves, unobserved, version
+from .._torch_private import buffers_of, foreach_norm, tree_leaves, unobserved, version
 from .state import Snapshot, State
 
 #: Below this norm, no square or sum in torch's optimizers can overflow float32.
@@ -25,16 +27,20 @@ _BUILT_IN = {module.__name__ for module, _ in functional_forms()}
 
 
 class Screens:
+    scaled = buffers_seen = False
+    #: A gradient is float16, or so large that an update from it could overflow.
+    risky = False
+    #: The last loss that was found finite, and its version: steps tend to return it.
+    passed: tuple[Any, int] = None, 0
+
     def __init__(self, state: State, snapshot: Snapshot) -> None:
         self.state, self.snapshot = state, snapshot
         self.losses: list[Tensor] = []
-        self.norms: list[tuple[list[Tensor], list[Tensor]]] = []  # parameters, and their norms
-        self.screened: list[tuple[int, int]] = []
-        self.scaled = self.half = False
-        self.buffers_seen = False
-        self.total_norm = 0.0
-        #: The last loss that was found finite, and its version: steps tend to return it.
-        self.passed: tuple[Any, int] = None, 0
+        #: Parameters, and the norms of their gradients.
+        self.owners: list[Tensor] = []
+        self.norms: list[Tensor] = []
+        #: The gradients that have been screened, and their versions. An id can be used again.
+        self.screened: dict[int, tuple[ref[Tensor], int]] = {}
         self.overflowed: list[Summary] = []
 
     def on_scale(self, scaler: Any, outputs: Any) -> None:
@@ -45,7 +51,7 @@ class Screens:
     def after_backward(self, roots: Sequence[Any]) -> None:
         """Now, because clipping can hide a bad gradient."""
         if not self.scaled:
-            self._add_losses([root for root in roots if isinstance(root, Tensor)])
+            self._add_losses(roots)
         self._screen_gradients()
 
     def before_update(self) -> list[Summary]:
@@ -73,71 +79,85 @@ class Screens:
 
     def update_is_safe(self, optimizer: Optimizer) -> bool:
         """Whether the update cannot fail, so that it needs no check."""
-        if type(optimizer).__module__ not in _BUILT_IN:
+        if self.risky or type(optimizer).__module__ not in _BUILT_IN:
             return False
         for group in optimizer.param_groups:
             eps, lr = group.get("eps", 1.0), group["lr"]
-            if not (isinstance(lr, int | float) and isinstance(eps, float)):
+            if not (isinstance(lr, (float, int)) and isinstance(eps, float) and eps >= 1e-30):
                 return False
-            if not (eps >= 1e-30 and abs(lr) * max(1.0, group.get("weight_decay", 0)) <= 2):
+            if not (-2 <= lr <= 2 and -2 <= lr * group.get("weight_decay", 0) <= 2):
                 return False
-        return self.total_norm < _MODEST and not self.half
+        return True
 
-    def _add_losses(self, roots: list[Tensor]) -> None:
-        self.losses += [root for root in roots if root.numel() == 1]
+    def _add_losses(self, roots: Sequence[Any]) -> None:
+        for root in roots:
+            if isinstance(root, Tensor) and root.numel() == 1:
+                self.losses.append(root)
 
     def _screen_gradients(self) -> None:
-        grads = [parameter.grad for parameter in self.snapshot.parameters]
-        now = [(id(grad), version(grad)) for grad in grads if grad is not None]
-        if now == self.screened:
-            return
-        self.screened = now
+        rest, screened = [], self.screened
+        for parameter in self.snapshot.parameters:
+            if (grad := parameter.grad) is not None:
+                now, before = (ref(grad), version(grad)), screened.get(id(grad))
+                if before is None or before[0] is not now[0] or before[1] != now[1]:
+                    screened[id(grad)] = now
+                    if not norm_at_a_glance(grad) < _MODEST:
+                        rest.append((parameter, grad))
+        if rest:
+            with unobserved():
+                self._take_norms(rest)
+
+    def _take_norms(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         groups: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
-        with unobserved():
-            for parameter, grad in zip(self.snapshot.parameters, grads, strict=True):
-                if grad is not None and not (grad.dtype in FLOATS and is_ordinary(grad)):
-                    grad = _numbers(grad)
-                if grad is not None:
-                    parameters, values = groups.setdefault(grad.dtype is torch.float16, ([], []))
-                    parameters.append(parameter)
-                    values.append(grad)
-            for half, (parameters, values) in groups.items():
-                self.half |= half  # whose norm is taken in float32, so that it does not overflow
-                self.norms.append(
-                    (parameters, foreach_norm(values, 2, torch.float32 if half else None))
-                )
+        for owner, grad in pairs:
+            if not (grad.dtype in FLOATS and is_ordinary(grad)):
+                if (values := contents(grad)) is None or not values.numel():
+                    continue
+                grad = computable(values)
+            group = groups.setdefault(grad.dtype is torch.float16, ([], []))
+            group[0].append(owner)
+            group[1].append(grad)
+        for half, (owners, grads) in groups.items():
+            self.risky |= half  # whose norm is taken in float32, so that it does not overflow
+            self.owners += owners
+            self.norms += foreach_norm(grads, 2, torch.float32 if half else None)
 
     def _read(self, outputs: list[Tensor], *, buffers: bool) -> list[Summary]:
-        parameters = [parameter for each, _ in self.norms for parameter in each]
-        norms = [norm for _, each in self.norms for norm in each]
-        losses, self.losses, self.norms = self.losses, [], []
+        owners, norms, losses = self.owners, self.norms, self.losses
+        self.owners, self.norms, self.losses = [], [], []
         self.buffers_seen |= buffers
-        current = (
-            [tables_of(m)[2].get(name) for m, name, _, _ in self.snapshot.buffers]
-            if buffers
-            else []
-        )
-        with unobserved():
-            numbers = read(
-                norms + digests([*losses, *outputs, *(b for b in current if b is not None)])
-            )
-            self.total_norm = sum(numbers[: len(norms)]) if norms else self.total_norm
-            if math.isfinite(sum(numbers)):
-                self.passed = (losses[-1], version(losses[-1])) if losses else self.passed
-                return []
-            gradients = [
-                self._gradient_summary(parameter, norm)
-                for parameter, norm in zip(parameters, numbers, strict=False)
-                if not math.isfinite(norm)
-            ]
-            self.overflowed += gradients if self.scaled else []
-            values = [
-                Value.of(t, name)
-                for name, each in (("loss", losses), ("output", outputs))
-                for t in each
-            ]
-            bad = [value.summary() for value in values if value and _is_bad(value)]
-            return bad + self._spoiled_buffers(current) + ([] if self.scaled else gradients)
+        tensors, current = losses + outputs, []
+        for module, name, _, _ in self.snapshot.buffers if buffers else ():
+            table = buffers_of(module)
+            current.append(buffer := table[name] if name in table else None)  # noqa: SIM401
+            if buffer is not None:
+                tensors.append(buffer)
+        if norms or not all(map(is_finite_at_a_glance, tensors)):
+            with unobserved():
+                numbers = read(norms + digests(tensors))
+                self.risky |= not sum(numbers[: len(norms)]) < _MODEST
+                if not math.isfinite(sum(numbers)):
+                    return self._find_bad(
+                        zip(owners, numbers, strict=False), losses, outputs, current
+                    )
+        self.passed = (losses[-1], version(losses[-1])) if losses else self.passed
+        return []
+
+    def _find_bad(
+        self,
+        norms: Iterable[tuple[Tensor, float]],
+        losses: list[Tensor],
+        outputs: list[Tensor],
+        buffers: list[Tensor | None],
+    ) -> list[Summary]:
+        gradients = [
+            self._gradient_summary(p, norm) for p, norm in norms if not math.isfinite(norm)
+        ]
+        self.overflowed += gradients if self.scaled else []
+        named = (("loss", losses), ("output", outputs))
+        values = [Value.of(tensor, name) for name, each in named for tensor in each]
+        bad = [value.summary() for value in values if value and _is_bad(value)]
+        return bad + self._spoiled_buffers(buffers) + ([] if self.scaled else gradients)
 
     def _gradient_summary(self, parameter: Tensor, norm: float) -> Summary:
         named = (each for model in self.state.models for each in model.named_parameters())
@@ -159,11 +179,6 @@ class Screens:
             if now and before and now.bad.sum() > before.bad.sum():
                 found.append(now.summary())
         return found
-
-
-def _numbers(tensor: Tensor) -> Tensor | None:
-    values = contents(tensor)
-    return None if values is None or not values.numel() else computable(values)
 
 
 def _is_bad(value: Value) -> bool:

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from .._actions import act, announce, warn_at_site
 from .._event import Event, NumericalError, NumericalWarning
 from .._intercept.engine import ENGINE
 from .._intercept.scaler import SCALER
+from .._intercept.steps import STEP_HOOKS
 from .._judge.birth import own_rank
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import dynamo_is_imported, never_compiled
@@ -72,7 +73,7 @@ class guard:
         self._on_fault, self._every = on_fault, every
         self._bundle_state, self._keep = bundle_state, keep
         self._steps = self._skips = 0
-        for patch in (ENGINE, SCALER):  # held for good, as putting them in would cost every step
+        for patch in (ENGINE, SCALER, STEP_HOOKS):  # putting them in would cost every step
             patch.__enter__()
             weakref.finalize(self, patch.__exit__)
 
@@ -92,13 +93,13 @@ class guard:
 
     def _run(self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._steps += 1
-        snapshot, keep_calls = Snapshot(self._state, (args, kwargs)), self._folder is not None
+        snapshot, keep_calls = Snapshot(self._state, args, kwargs), self._folder is not None
         checked = self._every is not None and self._steps % self._every == 0
-        last = first = Attempt(self._state, snapshot, checked=checked, keep_calls=keep_calls)
-        first.run(lambda: step(*args, **kwargs))
+        last = first = Attempt(self._state, snapshot, checked, keep_calls)
+        first.run(run := partial(step, *args, **kwargs))
         if first.suspected and not first.named:
             last = Attempt(self._state, snapshot, checked=True, keep_calls=keep_calls, first=first)
-            _replay(last, first, snapshot, lambda: step(*args, **kwargs))
+            _replay(last, first, snapshot, run)
         if not (last.named or last.vanished):
             if first.error:
                 raise first.error

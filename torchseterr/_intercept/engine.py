@@ -1,8 +1,8 @@
 """The one function through which `backward` and `grad` enter autograd's engine."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
+from threading import get_ident
 from typing import Any
 from weakref import ref
 
@@ -17,11 +17,7 @@ from .mode import Checker, checker_in_place
 from .node_hooks import NodeHooks
 from .passes import RUNNING, Pass
 from .patches import Patch, wrap
-
-#: Told of the roots after each outermost pass that accumulates gradients.
-AFTER_BACKWARD: ContextVar[Callable[[Sequence[Any]], None] | None] = ContextVar(
-    "torchseterr after backward", default=None
-)
+from .steps import STEPS
 
 
 def _checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,8 +28,9 @@ def _checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
             gradients = _checked_pass(engine, accumulates, roots, *args[1:4])
         else:
             gradients = original(roots, *args, **kwargs)
-        if accumulates and (listener := AFTER_BACKWARD.get()) and private.graph_task() == -1:
-            listener(roots)
+        if STEPS and accumulates and private.graph_task() == -1:
+            for step in STEPS.get(get_ident(), ()):
+                step.screens.after_backward(roots)
         return gradients
 
     return run_backward

@@ -1,7 +1,7 @@
 """Under a `GradScaler`, backward faults wait for `update`: a smaller scale may cure them."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,11 +19,7 @@ from .._torch_private import Node, no_torch_function
 from .losses import check_loss
 from .mode import checker_in_place
 from .patches import Patch, Undo, wrap
-
-#: Told of each enabled scaler that scales a loss, and of that loss.
-ON_SCALE: ContextVar[Callable[[GradScaler, Any], None] | None] = ContextVar(
-    "torchseterr on scale", default=None
-)
+from .steps import STEPS
 
 _waiting: WeakKeyDictionary[GradScaler, list[Fault]] = WeakKeyDictionary()
 
@@ -32,8 +28,8 @@ def _checked_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.is_enabled():
             return original(self, outputs)
-        if listener := ON_SCALE.get():
-            listener(self, outputs)
+        for step in STEPS.get(get_ident(), ()):
+            step.screens.on_scale(self, outputs)
         policy = current()
         if not policy.checking:
             return original(self, outputs)

@@ -13,6 +13,7 @@ WIDER = {
     torch.complex64: torch.complex128,
 }
 FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+ROOMY = FLOATS - {torch.float16}  # whose sums seldom overflow
 INTEGERS = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
 )

@@ -14,6 +14,7 @@ from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
 from .._ops.table import SCREEN, Kind, Op
 from .._torch_private import dispatch_mode_count, is_jit_tracing, no_torch_function, unobserved
 from .contents import contents
+from .glance import is_finite_at_a_glance
 from .immediate import extremes, has_tiny_values, is_finite, magnitude
 from .saving import Saved
 
@@ -30,6 +31,8 @@ def is_clear(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
             return dtype is not torch.float16  # which an integer can overflow
         if dtype is args[0].dtype or not narrows(args[0].dtype, dtype):
             return True
+    if is_finite_at_a_glance(result):
+        return True
     if not result.is_cpu or dispatch_mode_count() or is_jit_tracing():
         return False
     try:

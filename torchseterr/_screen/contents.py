@@ -7,7 +7,7 @@ from .. import _torch_private as private
 from .._ops.limits import FLOATS, INTEGERS
 from .._torch_private import dispatch_mode_count, in_transform
 
-_PLAIN, _COMMON = (Tensor, torch.nn.Parameter), FLOATS | INTEGERS | {torch.bool}
+PLAIN, _COMMON = (Tensor, torch.nn.Parameter), FLOATS | INTEGERS | {torch.bool}
 _COMPUTABLE = {torch.complex32: torch.complex64} | dict.fromkeys(
     (torch.uint16, torch.uint32, torch.uint64), torch.float64
 )
@@ -15,12 +15,15 @@ _COMPUTABLE = {torch.complex32: torch.complex64} | dict.fromkeys(
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether a reduction can be called on the tensor as it is, and nobody would notice."""
-    if type(tensor) not in _PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
+    if type(tensor) not in PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
         return False
     try:
-        return tensor.data_ptr() != 0 and (tensor.is_cpu or not is_capturing(tensor.device))
+        # Without memory (freed, meta, or a zero tensor) the address is just the offset.
+        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+            return False
     except RuntimeError:  # no storage: sparse, mkldnn or wrapped
         return False
+    return tensor.is_cpu or not is_capturing(tensor.device)
 
 
 def contents(tensor: Tensor) -> Tensor | None:

@@ -3,19 +3,22 @@
 import cmath
 import math
 from collections.abc import Iterable
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
 
-from .._ops.limits import FLOATS, is_inexact
+from .._ops.limits import FLOATS, ROOMY, is_inexact
 from .._torch_private import foreach_norm, unobserved
 from .contents import computable, contents, is_ordinary
+from .glance import is_finite_at_a_glance
 
 _sum = torch.sum
-_ROOMY = FLOATS - {torch.float16}  # whose sums seldom overflow
 
 
 def is_finite(tensor: Tensor) -> bool:
+    if is_finite_at_a_glance(tensor):
+        return True
     if tensor.dtype in FLOATS and is_ordinary(tensor):
         values = tensor.detach() if tensor.requires_grad else tensor
         # A sum is the fastest reduction, but it can overflow on finite values.
@@ -72,13 +75,13 @@ def has_tiny_values(tensor: Tensor) -> bool:
 
 
 def digests(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Scalars that are all finite if the tensors are, with no read by the host.
+    """Scalars that are all finite if the tensors are, with no wait for a device.
 
     Very large finite values also give an infinite digest. Call under `unobserved`.
     """
     on_host, elsewhere = [], []
-    for tensor in tensors:
-        if tensor.dtype in _ROOMY and tensor.is_cpu and is_ordinary(tensor):
+    for tensor in filterfalse(is_finite_at_a_glance, tensors):
+        if tensor.dtype in ROOMY and tensor.is_cpu and is_ordinary(tensor):
             on_host.append(_sum(tensor) if tensor.dim() else tensor)
             continue
         values = contents(tensor) if is_inexact(tensor.dtype) else None
@@ -106,7 +109,7 @@ def read(scalars: list[Tensor]) -> list[float]:
     """The scalars' values, with one read for each device (integers, if any, take another)."""
     if not scalars:
         return []
-    kinds = [(scalar.device, scalar.dtype.is_floating_point) for scalar in scalars]
+    kinds = [(scalar.get_device(), scalar.is_floating_point()) for scalar in scalars]
     if kinds.count(kinds[0]) == len(kinds):
         return torch.stack(scalars).tolist()
     values = [0.0] * len(scalars)
