@@ -26,10 +26,10 @@ def require(path: str, root: object = torch) -> Any:
 
 
 # Modes
-_mode_count: Callable[[], int] = require("_C._len_torch_function_stack")
+mode_count: Callable[[], int] = require("_C._len_torch_function_stack")
 _mode_at = require("_C._get_function_stack_at")
-_push_mode = require("_C._push_on_torch_function_stack")
-_pop_mode = require("_C._pop_torch_function_stack")
+push_mode = require("_C._push_on_torch_function_stack")
+pop_mode = require("_C._pop_torch_function_stack")
 no_torch_function = require("_C.DisableTorchFunction")
 dispatch_mode_count: Callable[[], int] = require("_C._len_torch_dispatch_stack")
 TorchDispatchMode: Any = require("utils._python_dispatch.TorchDispatchMode")
@@ -43,6 +43,7 @@ is_jit_tracing: Callable[[], bool] = require("_C._is_tracing")
 gather_traceback = require("_C._profiler.gather_traceback")
 symbolize_tracebacks = require("_C._profiler.symbolize_tracebacks")
 MODULE_CALL = require("nn.Module._call_impl").__code__
+MODULE_ENTRY = require("nn.Module._wrapped_call_impl").__code__
 
 # Autograd
 _is_grad_enabled = torch.is_grad_enabled
@@ -51,6 +52,7 @@ next_sequence_number: Callable[[], int] = require("autograd._get_sequence_nr")
 running_node: Callable[[], Node] = require("_C._current_autograd_node")
 graph_task: Callable[[], int] = require("_C._current_graph_task_id")
 AccumulateGrad: Any = require("_C._functions.AccumulateGrad")
+NODE_TYPES: Any = require("_C._functions")
 PythonNode: Any = require("autograd.function.BackwardCFunction")
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 saved_tensor_hooks = require("_C._autograd._top_saved_tensors_default_hooks")
@@ -88,15 +90,14 @@ COMPILER_MODULE = "torch._dynamo.output_graph"
 
 def function_modes() -> list[TorchFunctionMode]:
     """This thread's stack, bottom first."""
-    count = _mode_count()
-    return [_mode_at(0)] if count == 1 else list(map(_mode_at, range(count)))
+    return list(map(_mode_at, range(mode_count())))
 
 
 def set_function_modes(modes: list[TorchFunctionMode]) -> None:
-    for _ in range(_mode_count()):
-        _pop_mode()
+    for _ in range(mode_count()):
+        pop_mode()
     for mode in modes:
-        _push_mode(mode)
+        push_mode(mode)
 
 
 def is_default_device_mode(mode: TorchFunctionMode) -> bool:

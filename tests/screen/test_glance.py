@@ -8,8 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchseterr._screen.glance import is_finite_at_a_glance, norm_at_a_glance
+from torchseterr._screen.glance import glance
 from torchseterr._screen.immediate import is_finite
+
+
+def passes(tensor):
+    return glance(tensor) < math.inf
+
 
 VIEWS = [
     lambda x: x,
@@ -38,24 +43,24 @@ def test_it_never_passes_a_bad_value(dtype, columns, value, place):
     for view in (make(whole) for make in VIEWS):
         expected = bool(view.isfinite().all())
         assert is_finite(view) == expected
-        assert expected or not is_finite_at_a_glance(view)
-        if (bound := norm_at_a_glance(view)) < math.inf:
+        assert expected or not passes(view)
+        if (bound := glance(view, tight=True)) < math.inf:
             assert (view.abs() <= bound).all()
 
 
 def test_small_dense_tensors_pass_without_an_op():
     tensors = [torch.randn(()), torch.randn(9, 9).bfloat16(), torch.randn(100, 200).t()]
     with torch.profiler.profile() as profile:
-        assert all(map(is_finite_at_a_glance, tensors))
-        bound = norm_at_a_glance(tensors[2])
+        assert all(map(passes, tensors))
+        bound = glance(tensors[2], tight=True)
     assert not profile.events()
     assert bound == pytest.approx(tensors[2].norm().item(), rel=1e-4)
 
 
 def test_it_sets_off_none_of_numpys_errors():
     with np.errstate(all="raise"):
-        assert norm_at_a_glance(torch.full((4000,), 1e30)) == math.inf
-        assert is_finite_at_a_glance(torch.full((4000,), 1e-30))
+        assert glance(torch.full((4000,), 1e30)) == math.inf
+        assert passes(torch.full((4000,), 1e-30))
         assert (np.ones(2) + 1).sum() == 4
 
 
@@ -79,5 +84,5 @@ def freed():
 )
 def test_a_tensor_with_no_memory_of_its_own_is_not_read(make):
     tensor = make()
-    assert not is_finite_at_a_glance(tensor)
+    assert not passes(tensor)
     assert is_finite(tensor)

@@ -15,7 +15,7 @@ from .._judge.value import Value
 from .._ops.arguments import tensors_in
 from .._ops.limits import FLOATS
 from .._screen.contents import computable, contents, is_ordinary
-from .._screen.glance import is_finite_at_a_glance, norm_at_a_glance
+from .._screen.glance import glance
 from .._screen.immediate import digests, read
 from .._site.modules import paths_in
 from .._torch_private import buffers_of, foreach_norm, tree_leaves, unobserved, version
@@ -101,7 +101,7 @@ class Screens:
                 now, before = (ref(grad), version(grad)), screened.get(id(grad))
                 if before is None or before[0] is not now[0] or before[1] != now[1]:
                     screened[id(grad)] = now
-                    if not norm_at_a_glance(grad) < _MODEST:
+                    if not glance(grad, True) < _MODEST:
                         rest.append((parameter, grad))
         if rest:
             with unobserved():
@@ -132,7 +132,7 @@ class Screens:
             current.append(buffer := table[name] if name in table else None)  # noqa: SIM401
             if buffer is not None:
                 tensors.append(buffer)
-        if norms or not all(map(is_finite_at_a_glance, tensors)):
+        if norms or not all(map(math.isfinite, map(glance, tensors))):
             with unobserved():
                 numbers = read(norms + digests(tensors))
                 self.risky |= not sum(numbers[: len(norms)]) < _MODEST

@@ -1,5 +1,6 @@
 """The function mode: the path that every torch call takes."""
 
+from math import inf
 from typing import Any
 
 import torch
@@ -9,23 +10,27 @@ from torch.overrides import TorchFunctionMode
 
 from .._event import NumericalError
 from .._judge.marks import MARKED
-from .._ops.table import IN_FULL, NOTE, OPS, PASS, PASS_UNLESS_MARKED, describe
+from .._ops.table import FILL, IN_FULL, NOTE, OPS, PASS, PASS_UNLESS_MARKED, RESOLVE, describe
 from .._policy.scopes import SCOPE
 from .._screen.calls import is_clear
+from .._screen.glance import glance
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
     forward_ad,
     function_modes,
     is_default_device_mode,
     keep_from_dynamo,
+    mode_count,
     next_sequence_number,
+    pop_mode,
+    push_mode,
     set_function_modes,
 )
 from .calls import call_in_full, conclude, touches_marks
 from .notes import leave_note
 from .passes import Pass
 
-_SIMPLE = frozenset((Tensor, torch.nn.Parameter, int, float, str, list, tuple))
+_SIMPLE = frozenset((Tensor, torch.nn.Parameter, int, float, str, list, tuple, torch.Size))
 _NONE: dict[str, Any] = {}
 _current_scope = SCOPE.get
 
@@ -51,6 +56,9 @@ class Checker(TorchFunctionMode):
                 return call_in_full(op, args, kwargs or _NONE, self.backward)
             if lane == PASS_UNLESS_MARKED:
                 return func(*args, **kwargs) if kwargs else func(*args)
+            if lane == RESOLVE:
+                op = op.resolve(args, kwargs or _NONE)
+                lane = op.lane
             if (
                 lane == IN_FULL
                 or forward_ad._current_level >= 0
@@ -64,7 +72,9 @@ class Checker(TorchFunctionMode):
             if type(result) is Tensor:
                 if result.requires_grad and not op.quiet:
                     leave_note(op, (result,), first, policy)
-                if (lane == NOTE and not op.joins) or is_clear(op, args, kwargs or _NONE, result):
+                if lane == NOTE or (lane >= FILL and glance(result) < inf):
+                    return result
+                if is_clear(op, args, kwargs or _NONE, result):
                     return result
             return conclude(op, args, kwargs or _NONE, result, first, self.backward)
         except NumericalError as error:
@@ -87,7 +97,15 @@ def place_checker(checker: Checker | None) -> Checker | None:
 
     It goes beneath the other modes, because each of those will pop whatever is on top.
     """
-    previous, modes = None, []
+    previous, modes, count = None, [], mode_count()
+    if count == 1 and type(only := pop_mode()) is Checker:
+        previous, count = only, 0
+    elif count == 1:
+        push_mode(only)
+    if not count:  # the common case, which comes up several times in each step
+        if checker is not None:
+            push_mode(checker)
+        return previous
     for mode in function_modes():
         if type(mode) is Checker:
             previous = mode

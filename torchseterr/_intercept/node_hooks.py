@@ -9,7 +9,7 @@ from .._judge.node_run import NodeRun
 from .._judge.notes import NOTE, Note
 from .._judge.value import Value
 from .._ops import rows
-from .._ops.names import is_built_in_node, key_of_node
+from .._ops.names import key_of_node
 from .._screen.contents import is_plain
 from .._screen.immediate import has_tiny_values, is_finite
 from .._torch_private import AccumulateGrad, Node
@@ -19,9 +19,10 @@ from .passes import Gradients, Pass
 
 
 @cache
-def _is_quiet(name: str) -> bool:
-    first_order = is_built_in_node(name) and name.count("Backward") == 1
-    return first_order and key_of_node(name) in rows.QUIET_NODES
+def _quiet_types() -> frozenset[type]:
+    named = vars(private.NODE_TYPES).items()
+    first_order = ((name, kind) for name, kind in named if name.count("Backward") == 1)
+    return frozenset(kind for name, kind in first_order if key_of_node(name) in rows.QUIET_NODES)
 
 
 def _any_bad(gradients: Gradients) -> bool:
@@ -47,14 +48,13 @@ class NodeHooks:
             return
         self.backward.hook_all = self.attach_all
         # The engine's sum at a join, or the caller's gradient at a root, is seen by no other node.
-        exposed = graph.joins | graph.roots
+        exposed, quiet = graph.joins | graph.roots, _quiet_types()
         for node in graph.nodes:
-            if node in exposed:
-                self._attach(node)
-            elif type(node) is AccumulateGrad:
-                if node.variable.grad is not None or private.has_tensor_hooks(node.variable):
+            if type(node) is AccumulateGrad:
+                leaf = node.variable
+                if leaf.grad is not None or private.has_tensor_hooks(leaf) or node in exposed:
                     self._attach(node)
-            elif not _is_quiet(type(node).__name__):
+            elif type(node) not in quiet or node in exposed:
                 self._attach(node)
 
     def attach_all(self) -> None:
@@ -79,7 +79,7 @@ class NodeHooks:
         with private.no_torch_function():
             if self.creates_graph:
                 self._note_new_nodes(outputs)
-            if backward.backlog or _any_bad(outputs) or self._may_underflow(outputs):
+            if backward.backlog or _any_bad(outputs) or (self.finds_underflow and self._may_underflow(outputs)):
                 self._examine(private.running_node(), outputs, inputs)
 
     def _examine(self, node: Node, outputs: Gradients, inputs: Gradients) -> None:
@@ -95,7 +95,7 @@ class NodeHooks:
         self.backward.examine([*outputs, *inputs], names, judge)
 
     def _may_underflow(self, outputs: Gradients) -> bool:
-        if not self.finds_underflow or _is_quiet(private.running_node().name()):
+        if type(private.running_node()) in _quiet_types():
             return False
         return any(gradient is not None and has_tiny_values(gradient) for gradient in outputs)
 

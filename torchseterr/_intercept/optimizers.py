@@ -11,6 +11,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._actions import handling, report
 from .._event import NumericalError
@@ -18,15 +20,16 @@ from .._judge import marks
 from .._judge.backlog import drain
 from .._judge.marks import Marks
 from .._judge.update import Update, judge_update
-from .._ops.arguments import operands_of
+from .._ops.arguments import Args, Kwargs, operands_of
 from .._policy.scopes import current
+from .._policy.settings import Policy
 from .._screen.contents import contents
 from .._screen.immediate import all_finite
 from .._site.modules import local_variable
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import is_building_a_graph, unobserved
-from .mode import checker_in_place, present_checker
+from .mode import place_checker
 from .patches import Patch, wrap
 
 # A bad value in a numerator shows in the parameter. One in a denominator may not.
@@ -52,42 +55,47 @@ def _checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
     names = list(parameters)  # the parameters come first, and then their gradients
     lists = [name for name in names if "list[" in str(parameters[name].annotation)]
     lists.remove(names[1])
-    screened = [name for name in lists if name not in _NUMERATORS]
+    screened = [(names.index(name), name) for name in lists if name not in _NUMERATORS]
 
     def update(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_one_call(kwargs):
+        if is_dynamo_compiling() or not _is_one_call(policy := current(), kwargs):
             return original(*args, **kwargs)
-        policy, arguments = current(), dict(zip(names, args, strict=False), **kwargs)
+        if (checker := place_checker(None)) is None:
+            return original(*args, **kwargs)
         try:
-            with checker_in_place(None):
+            if policy.defers:
                 report(drain())
-                marked = _marks_in(arguments) if marks.MARKED else {}
-                returned = original(*args, **kwargs)
-                with unobserved():
-                    state = [tensor for name in screened for tensor in arguments.get(name) or ()]
-                    if all_finite(state, one_read=policy.defers):
-                        return returned
-                    count = len(arguments["params"])
-                    present = [name for name in lists if len(arguments.get(name) or ()) == count]
-                    name = _name(local_variable(sys._getframe(1), "self"), original)
-                    due = judge_update(
-                        Update(original, name, arguments, present, names[1], marked, policy, here())
-                    )
-                report(due)
+            marked = _marks_in(args, kwargs) if marks.MARKED else {}
+            returned = original(*args, **kwargs)
+            state: list[Tensor] = []
+            for position, name in screened:
+                state += (args[position] if position < len(args) else kwargs.get(name)) or ()
+            if not all_finite(state, one_read=policy.defers):
+                arguments = dict(zip(names, args, strict=False), **kwargs)
+                count = len(arguments["params"])
+                present = [name for name in lists if len(arguments.get(name) or ()) == count]
+                name = _name(local_variable(sys._getframe(1), "self"), original)
+                _judge(Update(original, name, arguments, present, names[1], marked, policy, here()))
         except NumericalError as error:
             end_at_the_call(error)
             raise
+        finally:
+            place_checker(checker)
         return returned
 
     return update
 
 
-def _is_one_call(kwargs: dict[str, Any]) -> bool:
-    policy = current()
+def _is_one_call(policy: Policy, kwargs: dict[str, Any]) -> bool:
     if policy.actions["under"] != "ignore" or kwargs.get("differentiable"):
         return False  # both need to see each call
-    watched = policy.checking and present_checker() is not None
-    return watched and not (handling.active or is_building_a_graph())
+    return policy.checking and not (handling.active or is_building_a_graph())
+
+
+def _judge(update: Update) -> None:
+    with unobserved():
+        due = judge_update(update)
+    report(due)
 
 
 def _name(optimizer: object, function: Callable[..., Any]) -> str:
@@ -96,9 +104,9 @@ def _name(optimizer: object, function: Callable[..., Any]) -> str:
     return f"torch.optim.{function.__name__}"
 
 
-def _marks_in(arguments: dict[str, Any]) -> dict[int, Marks]:
+def _marks_in(args: Args, kwargs: Kwargs) -> dict[int, Marks]:
     with unobserved():
-        found = ((tensor, contents(tensor)) for tensor in operands_of((), arguments))
+        found = ((tensor, contents(tensor)) for tensor in operands_of(args, kwargs))
         return {id(tensor): marks.read(values) for tensor, values in found if values is not None}
 
 
@@ -107,10 +115,13 @@ def _unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def bookkeeping(*args: Any, **kwargs: Any) -> Any:
         # Zeroing a gradient ends its marks, so with any about, it has to be seen.
-        if torch.compiler.is_compiling() or marks.MARKED or current().defers:
+        if is_dynamo_compiling() or marks.MARKED or current().defers:
             return original(*args, **kwargs)
-        with checker_in_place(None):
+        checker = place_checker(None)
+        try:
             return original(*args, **kwargs)
+        finally:
+            place_checker(checker)
 
     return bookkeeping
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ class Kind(Enum):
 
 
 # How the mode treats a call when nothing is special: plain numbers, for the hot path.
-PASS, PASS_UNLESS_MARKED, NOTE, NOTE_UNLESS_CAST, SCREEN, IN_FULL = range(6)
+PASS, PASS_UNLESS_MARKED, NOTE, JOIN, CONVERT, FILL, SCREEN, RESOLVE, IN_FULL = range(9)
 
 _LANES = {
     Kind.INERT: PASS,
@@ -42,6 +42,8 @@ _LANES = {
     Kind.READ: PASS_UNLESS_MARKED,
     Kind.MOVE: NOTE,
     Kind.PICK: NOTE,
+    Kind.FILL: FILL,
+    Kind.CAST: FILL,
     Kind.ARITHMETIC: SCREEN,
 }
 
@@ -69,10 +71,14 @@ class Op:
     def __post_init__(self) -> None:
         lane = _LANES.get(self.kind, IN_FULL)
         if self.kind is Kind.CAST and rows.CASTS[self.key] == (0, "input") and self.repeatable:
-            lane = NOTE_UNLESS_CAST
-        if self.variable or self.foreach or (self.writes and lane > PASS_UNLESS_MARKED):
+            lane = CONVERT
+        if self.key in rows.JOINS and lane == NOTE:
+            lane = JOIN
+        if self.key == "backward" and self.kind is Kind.BACKWARD:  # which the engine's patch sees
+            lane = PASS_UNLESS_MARKED
+        if self.foreach or (self.writes and lane > PASS_UNLESS_MARKED):
             lane = IN_FULL
-        object.__setattr__(self, "lane", lane)
+        object.__setattr__(self, "lane", RESOLVE if self.variable else lane)
         object.__setattr__(self, "joins", self.key in rows.JOINS)
         quiet = self.key in rows.QUIET_NODES and self.key != "neg"  # which ends many a loss
         object.__setattr__(self, "quiet", quiet or self.kind is Kind.VIEW)
@@ -110,30 +116,25 @@ class Op:
             return False
         return kwargs.get("dtype") is not None or not any(map(is_inexact, dtypes))
 
-    @cached_property
-    def _as_arithmetic(self) -> "Op":
-        if self.key in ("max", "min"):
-            return replace(self, key=self.key + "imum", kind=Kind.ARITHMETIC, elementwise=True)
-        return replace(self, kind=Kind.ARITHMETIC)
-
     def resolve(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Op":
         """The op that a `variable` function is in this call."""
         if self.key in rows.RUNNING_STATISTICS:
             functional = len(args) < 5
             flag = kwargs.get("training", kwargs.get("use_input_stats")) if functional else args[5]
             places = (1, 2, "running_mean", "running_var") if functional else (3, 4)
-            return _variant(self, writes=places) if flag else self
+            return _variant(self, writes=places) if flag else _variant(self)
         if self.key in ("interpolate", "upsample"):
             nearest = str(kwargs.get("mode", "nearest")).startswith("nearest")
-            return _variant(self, kind=Kind.MOVE) if nearest else self
+            return _variant(self, kind=Kind.MOVE) if nearest else _variant(self)
         if self.key in ("max", "min"):
-            other = args[1] if len(args) > 1 else kwargs.get("other")
-            computes = isinstance(other, torch.Tensor)
-        elif self.key == "scatter":
+            if not isinstance(args[1] if len(args) > 1 else kwargs.get("other"), torch.Tensor):
+                return _variant(self)
+            return _variant(self, key=self.key + "imum", kind=Kind.ARITHMETIC, elementwise=True)
+        if self.key == "scatter":
             computes = "reduce" in kwargs
         else:
             computes = bool(kwargs.get("accumulate") or (len(args) > 3 and args[3]))
-        return self._as_arithmetic if computes else self
+        return _variant(self, kind=Kind.ARITHMETIC) if computes else _variant(self)
 
 
 _VARIABLE = {"max", "min", "scatter", "index_put", "put", "interpolate", "upsample"}
@@ -142,7 +143,6 @@ _AUGMENTED = {f"__i{op}__" for op in "add sub mul div truediv floordiv mod pow".
 _AUGMENTED |= {f"__i{op}__" for op in "and or xor lshift rshift".split()} | {"__setitem__"}
 _REFLECTED = {f"__r{op}__" for op in "sub div truediv floordiv mod pow".split()} | {"rsub"}
 _MAX_CACHED = 20_000  # libraries can pass a new closure with every call
-_variants: dict[tuple[Any, ...], Op] = {}
 
 OPS: dict[Any, Op] = {}
 
@@ -159,11 +159,9 @@ def describe(func: Any) -> Op:
         return _describe(func)
 
 
+@lru_cache(_MAX_CACHED)
 def _variant(op: Op, **changes: Any) -> Op:
-    key = (op.func, *changes.items())
-    if key not in _variants:
-        _variants[key] = replace(op, **changes)
-    return _variants[key]
+    return replace(op, variable=False, **changes)
 
 
 def _describe(func: Any) -> Op:

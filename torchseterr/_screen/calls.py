@@ -11,10 +11,10 @@ from torch import Tensor
 from .._ops import rows
 from .._ops.arguments import Args, Kwargs, cast_source, converted, given, operands_of, split_foreach
 from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
-from .._ops.table import SCREEN, Kind, Op
+from .._ops.table import CONVERT, FILL, JOIN, SCREEN, Kind, Op
 from .._torch_private import dispatch_mode_count, is_jit_tracing, no_torch_function, unobserved
-from .contents import contents
-from .glance import is_finite_at_a_glance
+from .contents import contents, is_ordinary
+from .glance import glance
 from .immediate import extremes, has_tiny_values, is_finite, magnitude
 from .saving import Saved
 
@@ -25,28 +25,21 @@ _HALF_MAX = limits(torch.float16)[1]
 
 def is_clear(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
     """The hot path's screen, for a call that has written to no operand. No means "look closer"."""
-    dtype = result.dtype
-    if op.lane != SCREEN:
-        if op.joins:
-            return dtype is not torch.float16  # which an integer can overflow
-        if dtype is args[0].dtype or not narrows(args[0].dtype, dtype):
-            return True
-    if is_finite_at_a_glance(result):
+    dtype, lane = result.dtype, op.lane
+    if lane == JOIN:
+        return dtype is not torch.float16  # which an integer can overflow
+    if lane == CONVERT and (dtype is args[0].dtype or not narrows(args[0].dtype, dtype)):
         return True
-    if not result.is_cpu or dispatch_mode_count() or is_jit_tracing():
-        return False
-    try:
-        if not result.data_ptr():  # raises or is null unless the tensor is plain
-            return False
-        if dtype in FLOATS:
-            values = result.detach() if result.requires_grad else result
-            return math.isfinite((values if values.numel() == 1 else _sum(values)).item())
-    except RuntimeError:
-        return False
-    if dtype is torch.int64 and op.lane == SCREEN:
+    if dtype not in FLOATS:
+        if dtype is not torch.int64 or lane != SCREEN or is_jit_tracing():
+            return dtype is torch.bool
         with no_torch_function():
-            return not _may_wrap(op, args, kwargs, result, {})
-    return False
+            return not (dispatch_mode_count() or _may_wrap(op, args, kwargs, result, {}))
+    if lane == CONVERT and glance(result) < math.inf:
+        return True
+    if lane == FILL or not result.is_cpu or is_jit_tracing() or not is_ordinary(result):
+        return False
+    return math.isfinite(_sum(result.detach() if result.requires_grad else result).item())
 
 
 def is_suspect(

@@ -18,12 +18,16 @@ def is_ordinary(tensor: Tensor) -> bool:
     if type(tensor) not in PLAIN or dispatch_mode_count() or in_transform() or tensor.is_nested:
         return False
     try:
-        # Without memory (freed, meta, or a zero tensor) the address is just the offset.
-        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+        if not has_memory(tensor):
             return False
     except RuntimeError:  # no storage: sparse, mkldnn or wrapped
         return False
     return tensor.is_cpu or not is_capturing(tensor.device)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Without it (freed, meta, or a zero tensor) the address is just the offset."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
 def contents(tensor: Tensor) -> Tensor | None:

@@ -1,66 +1,68 @@
-"""Screens for a small tensor in host memory, where calling a kernel costs more than the look.
+"""The screen for a small tensor in host memory, where calling a kernel costs more than the look.
 
-They read its bytes and call no op, so no dispatch mode, tracer or profiler sees them.
+It reads the bytes and calls no op, so no dispatch mode, tracer or profiler sees it.
 """
 
 import ctypes
 import inspect
-import math
 import sys
+from math import inf, sqrt
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from .contents import PLAIN
+from .contents import PLAIN, has_memory
 
 _MAX_BYTES = 1 << 17
 _MAX_TOPS = 2048  # beyond which a product is quicker than picking bytes
+_FEW = 32  # integers, which are listed
+_FAR = 1 << 40  # an address that cannot be a mere offset
 _RUN = 8192  # elements, which is too few for BLAS to wake its threads
-_WIDTHS = {torch.bfloat16: 2, torch.float32: 4, torch.float64: 8}
+_WIDTHS = {torch.bfloat16: 2, torch.float32: 4, torch.float64: 8, torch.int64: 8}
+_INT64 = torch.int64
 _LITTLE_ENDIAN = sys.byteorder == "little"
-_FLOAT32 = numpy.dtype("float32")
+_FLOAT32, _LARGEST = numpy.dtype("float32"), sys.float_info.max
 _bytes_at = (ctypes.c_char * _MAX_BYTES).from_address
+_integers_at = (ctypes.c_int64 * _FEW).from_address
 _array: Any = numpy.ndarray
 _vdot = inspect.unwrap(numpy.vdot)  # which, unlike `dot`, does not answer to numpy's `seterr`
 
 
-def is_finite_at_a_glance(tensor: Tensor) -> bool:
-    """No means "look closer"."""
-    width = _WIDTHS.get(tensor.dtype)
-    if not (width and (address := _address(tensor, width))):
-        return False
-    if (size := tensor.nbytes) > _MAX_TOPS * width:
-        return width == 4 and _sum_of_squares(address, size // 4) < math.inf
-    # A float's top byte is its sign and seven bits of its exponent: all set, in NaN and inf.
-    tops = _bytes_at(address)[width - 1 if _LITTLE_ENDIAN else 0 : size : width]
-    return 0x7F not in tops and 0xFF not in tops
-
-
-def norm_at_a_glance(tensor: Tensor) -> float:
-    """A bound on the tensor's magnitudes. NaN and inf mean "look closer"."""
-    if tensor.dtype is torch.float32 and (address := _address(tensor, 4)):
-        return _sum_of_squares(address, tensor.nbytes // 4) ** 0.5
-    return math.inf
-
-
-def _address(tensor: Tensor, width: int) -> int:
-    """The start of a short run of `nbytes` that holds all the tensor's elements, or else 0."""
-    if type(tensor) not in PLAIN or not tensor.is_cpu:
-        return 0
+def glance(tensor: Tensor, tight: bool = False) -> float:
+    """A bound on the magnitudes, which without `tight` may be vast. NaN and inf mean "look closer"."""
+    width = _WIDTHS.get(dtype := tensor.dtype)
+    if not width or type(tensor) not in PLAIN or not tensor.is_cpu:
+        return inf
     try:
-        size, offset = tensor.nbytes, tensor.storage_offset()
-        if size > _MAX_BYTES or (address := tensor.data_ptr()) <= offset * width:  # no memory
-            return 0
-        if tensor.is_contiguous() or (not offset and tensor.untyped_storage().nbytes() == size):
-            return address
+        if (size := tensor.nbytes) > _MAX_BYTES:
+            return inf
+        address = tensor.data_ptr()
+        if not (address > _FAR and tensor.is_contiguous()) and not _is_one_run(tensor):
+            return inf
     except RuntimeError:  # no storage: sparse, mkldnn or wrapped
-        pass
-    return 0
+        return inf
+    if dtype is _INT64:
+        few = tight and size <= 8 * _FEW
+        return max(map(abs, _integers_at(address)[: size // 8])) if few else inf
+    if size <= _MAX_TOPS * width and not tight:
+        # A float's top byte is its sign and seven bits of its exponent: all set, in NaN and inf.
+        tops = _bytes_at(address)[width - 1 if _LITTLE_ENDIAN else 0 : size : width]
+        return inf if 0x7F in tops or 0xFF in tops else _LARGEST
+    if width != 4:
+        return inf
+    squares, count = 0.0, size // 4
+    while count > 0:
+        values = _array(count if count < _RUN else _RUN, _FLOAT32, _bytes_at(address))
+        squares += float(_vdot(values, values))
+        address, count = address + 4 * _RUN, count - _RUN
+    return sqrt(squares)
 
 
-def _sum_of_squares(address: int, count: int) -> float:
-    values = _array(count if count < _RUN else _RUN, _FLOAT32, _bytes_at(address))
-    total = float(_vdot(values, values))
-    return total + _sum_of_squares(address + 4 * _RUN, count - _RUN) if count > _RUN else total
+def _is_one_run(tensor: Tensor) -> bool:
+    """Whether there are `nbytes` at its address, which hold all its elements."""
+    if not has_memory(tensor):
+        return False
+    whole = not tensor.storage_offset() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return whole or tensor.is_contiguous()

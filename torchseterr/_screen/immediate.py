@@ -3,21 +3,20 @@
 import cmath
 import math
 from collections.abc import Iterable
-from itertools import filterfalse
 
 import torch
 from torch import Tensor
 
 from .._ops.limits import FLOATS, ROOMY, is_inexact
-from .._torch_private import foreach_norm, unobserved
+from .._torch_private import foreach_norm, keep_from_dynamo, unobserved
 from .contents import computable, contents, is_ordinary
-from .glance import is_finite_at_a_glance
+from .glance import glance
 
 _sum = torch.sum
 
 
 def is_finite(tensor: Tensor) -> bool:
-    if is_finite_at_a_glance(tensor):
+    if glance(tensor) < math.inf:
         return True
     if tensor.dtype in FLOATS and is_ordinary(tensor):
         values = tensor.detach() if tensor.requires_grad else tensor
@@ -55,8 +54,8 @@ def _extremes(values: Tensor) -> tuple[float, float]:
 
 def magnitude(tensor: Tensor) -> float:
     """An upper bound on the absolute values; NaN or inf if a value is."""
-    if tensor.dtype is torch.int64 and is_ordinary(tensor) and tensor.numel() == 1:
-        return abs(tensor.item())
+    if (bound := glance(tensor, True)) < math.inf:
+        return bound
     if tensor.dtype is torch.float32 and is_ordinary(tensor):
         norm = torch.linalg.vector_norm(tensor.detach()).item()  # twice as fast as aminmax
         if norm < math.inf:
@@ -80,7 +79,9 @@ def digests(tensors: Iterable[Tensor]) -> list[Tensor]:
     Very large finite values also give an infinite digest. Call under `unobserved`.
     """
     on_host, elsewhere = [], []
-    for tensor in filterfalse(is_finite_at_a_glance, tensors):
+    for tensor in tensors:
+        if glance(tensor) < math.inf:
+            continue
         if tensor.dtype in ROOMY and tensor.is_cpu and is_ordinary(tensor):
             on_host.append(_sum(tensor) if tensor.dim() else tensor)
             continue
@@ -99,10 +100,15 @@ def digests(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def all_finite(tensors: list[Tensor], *, one_read: bool = False) -> bool:
-    """False also for some very large values. Call under `unobserved`."""
-    if tensors and tensors[0].is_cpu and not one_read:  # where a read is no wait
-        return all(map(is_finite, tensors))
-    return math.isfinite(sum(read(digests(tensors))))
+    """False also for some very large values."""
+    on_host = not one_read and (not tensors or tensors[0].is_cpu)  # where a read is no wait
+    if on_host:
+        # The last to be written is the likeliest to be in the cache.
+        tensors = [tensor for tensor in reversed(tensors) if not glance(tensor) < math.inf]
+    if not tensors:
+        return True
+    with unobserved():
+        return all(map(is_finite, tensors)) if on_host else math.isfinite(sum(read(digests(tensors))))
 
 
 def read(scalars: list[Tensor]) -> list[float]:
@@ -118,3 +124,7 @@ def read(scalars: list[Tensor]) -> list[float]:
         for position, value in zip(positions, read([scalars[p] for p in positions]), strict=True):
             values[position] = value
     return values
+
+
+# A compiled step runs these between its graphs, where Dynamo would try to compile them too.
+keep_from_dynamo(is_finite, all_finite)

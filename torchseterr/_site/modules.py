@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary, ref
 
 from torch.nn import Module
 
-from .._torch_private import MODULE_CALL
+from .._torch_private import MODULE_CALL, MODULE_ENTRY
 
 #: Innermost first. Weak, because autograd graphs keep chains and modules can keep graphs.
 Chain = tuple["ref[Module]", ...]
@@ -23,7 +23,8 @@ def running_modules(frame: FrameType | None) -> Chain:
         code, back = frame.f_code, frame.f_back
         if code is MODULE_CALL:
             # Kept among the call's own variables, so each module call walks its callers once.
-            variables = frame.f_locals
+            # Those of `__call__` are few and all bound, which makes them far quicker to get.
+            variables = (back if back and back.f_code is MODULE_ENTRY else frame).f_locals
             chain = variables.get(_CACHE)
             if chain is None:
                 outer = running_modules(back and back.f_back)
