@@ -18,11 +18,20 @@ def pytest_addoption(parser):
     parser.addoption("--whole-op-db", action="store_true", help="not just a seeded slice")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])])
-def device(request):
-    """Makes the device the default, so that a test's tensors are all on it."""
-    with torch.device(request.param):
-        yield request.param
+@pytest.fixture(
+    params=["cpu", "as_if_remote", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])]
+)
+def device(request, monkeypatch):
+    """Makes the device the default, so that a test's tensors are all on it.
+
+    `as_if_remote` is the CPU, with tensors that deny it, so that an accelerator's screens run.
+    """
+    name = request.param
+    if name == "as_if_remote":
+        name = "cpu"
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    with torch.device(name):
+        yield name
 
 
 @pytest.fixture(autouse=True)

@@ -296,8 +296,7 @@ def test_every_finds_a_fault_that_ends_up_finite():
     assert fault_of(step, torch.tensor([99.0])).category == "over"
 
 
-def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most(monkeypatch):
-    monkeypatch.setattr("torchseterr._screen.glance._MAX_BYTES", 0)  # as on an accelerator
+def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most(device):
     run, modes = Run(torch.optim.SGD), []
     step = guard(*run.objects)(lambda batch: (modes.extend(function_modes()), run.step(batch)))
     with errstate(all="raise"):
@@ -312,8 +311,8 @@ def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most(monkeypatch):
     items = [
         sum(e.name == "aten::_local_scalar_dense" for e in p.events()) for p in (profile, unguarded)
     ]
-    assert (modes, items[0]) == ([], items[1])
-    assert 0 < tolist.call_count <= 2
+    assert (set(modes), items[0]) == (set(function_modes()), items[1])
+    assert tolist.call_count in ((0,) if data["x"].is_cpu else (1, 2))
 
 
 @pytest.mark.parametrize(

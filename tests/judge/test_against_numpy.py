@@ -73,6 +73,9 @@ INTEGER_OPS = {
     "mul": (operator.mul, operator.mul),
     "mul_": (lambda a, b: a.clone().mul_(b), operator.mul),
     "rsub": (lambda a, b: 5 - a, lambda a, b: 5 - a),
+    "plus": (lambda a, b: a + 100, lambda a, b: a + 100),
+    "minus_": (lambda a, b: a.clone().sub_(1), lambda a, b: a - 1),
+    "times": (lambda a, b: 3 * a, lambda a, b: 3 * a),
     "neg": (lambda a, b: -a, lambda a, b: -a),
     "abs": (lambda a, b: a.abs(), lambda a, b: abs(a)),
     "cube": (lambda a, b: a**3, lambda a, b: a**3),
@@ -92,15 +95,15 @@ INTEGER_OPS = {
     "dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str
 )
 @pytest.mark.parametrize("name", INTEGER_OPS)
-@given(data=st.data())
-def test_wraparound_as_python_sees_it(name, dtype, data):
+@given(data=st.data(), deferred=st.booleans())
+def test_wraparound_as_python_sees_it(name, dtype, data, deferred):
     info = torch.iinfo(dtype)
     integers = st.sampled_from([info.min, info.max, 0, 1, info.max // 2 + 1]) | st.integers(
         info.min, info.max
     )
     a, b = data.draw(integers), data.draw(integers)
     ours, exact = INTEGER_OPS[name]
-    with events() as found:
+    with events(deferred=deferred) as found:
         ours(torch.tensor([a], dtype=dtype), torch.tensor([b], dtype=dtype))
     assert [event.category for event in found] == ["over"] * (
         not info.min <= exact(a, b) <= info.max

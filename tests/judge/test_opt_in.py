@@ -71,3 +71,23 @@ def test_underflow_is_found_only_when_asked_for(program, phase):
 def test_an_exact_zero_is_no_underflow():
     x = tensor([0.0, -1.0, -torch.inf])
     assert_silent_and_unchanged(lambda: (x[:2] * 0, x.exp(), x.relu(), x.softmax(0)), under="raise")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        torch.mul,
+        lambda x, y: x.clone().mul_(y),
+        lambda x, y: x * 1e-30,
+        lambda x, y: x / (y + 1e30),
+        lambda x, y: torch.zeros(3).addcmul_(x, y),
+        lambda x, y: torch.zeros(3).lerp_(x, 1e-30),
+        lambda x, y: x.square(),
+    ],
+)
+def test_exact_zeros_do_not_hide_an_underflow_beside_them(call):
+    with events(under="call") as found:
+        call(tensor([0.0, 0.0, 1.0]), tensor([0.0, 1.0, 1.0]))
+        assert found == []
+        call(tensor([0.0, 0.0, 1e-30]), tensor([0.0, 1.0, 1e-30]))
+    assert [(event.category, event.index) for event in found] == [("under", (2,))]

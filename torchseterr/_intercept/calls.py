@@ -1,6 +1,7 @@
 """The long way for a call: it writes in place, meets marks, or did not pass the screen."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,8 +33,9 @@ from .._ops.names import namespace
 from .._ops.table import Kind, Op
 from .._policy.scopes import current
 from .._policy.settings import Policy
-from .._screen.calls import is_suspect, needs_second_look
+from .._screen.calls import is_suspect
 from .._screen.contents import is_ordinary
+from .._screen.opt_in import needs_second_look
 from .._screen.saving import Saved, save_operands
 from .._site.site import here
 from . import collectives, deferring, keeping, tangents
@@ -107,7 +109,8 @@ def call_in_full(op: Op, args: Args, kwargs: Kwargs, backward: Pass | None) -> A
             due = _check(op, args, kwargs, returned, results, before, note, policy, backward)
         if dual and not waiting and not any(fault.action == "raise" for fault in due):
             due += dual.judge(results, policy)
-    report(due)
+    if due:
+        report(due)
     return returned
 
 
@@ -129,6 +132,7 @@ def conclude(
 
 
 _NOTHING = Before()
+_requires_grad = attrgetter("requires_grad")
 
 
 def _steps_aside(op: Op, policy: Policy, backward: Pass | None) -> bool:
@@ -142,7 +146,7 @@ def _steps_aside(op: Op, policy: Policy, backward: Pass | None) -> bool:
 
 
 def _is_noted(op: Op, results: list[Tensor]) -> bool:
-    return not op.quiet and any(tensor.requires_grad for tensor in results)
+    return not op.quiet and any(map(_requires_grad, results))
 
 
 def _look_before(op: Op, args: Args, kwargs: Kwargs, policy: Policy, before: Before) -> None:
@@ -177,7 +181,9 @@ def _check(
     policy: Policy,
     backward: Pass | None,
 ) -> list[Fault]:
-    thorough = policy.thorough and needs_second_look(op, results, policy.actions)
+    thorough = policy.thorough and needs_second_look(
+        op, args, kwargs, results, before.saved, policy.actions
+    )
     if not (before.marked or thorough or is_suspect(op, args, kwargs, results, before.saved)):
         return []
     due: list[Fault] = []

@@ -79,7 +79,11 @@ class NodeHooks:
         with private.no_torch_function():
             if self.creates_graph:
                 self._note_new_nodes(outputs)
-            if backward.backlog or _any_bad(outputs) or (self.finds_underflow and self._may_underflow(outputs)):
+            if (
+                backward.backlog
+                or _any_bad(outputs)
+                or (self.finds_underflow and self._may_underflow(outputs))
+            ):
                 self._examine(private.running_node(), outputs, inputs)
 
     def _examine(self, node: Node, outputs: Gradients, inputs: Gradients) -> None:

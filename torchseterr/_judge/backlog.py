@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from .._screen.contents import contents, is_capturing
-from .._screen.deferred import Buffer, Slot
+from .._screen.deferred import Buffer, Flag, Slot
 from .._tasks import running_task
 from .._torch_private import unobserved
 from . import marks
@@ -23,51 +23,60 @@ from .value import Value
 CAPACITY = 8192
 
 
+Verdict = Callable[[], list[Fault]]
+
+
 class Backlog:
     def __init__(self) -> None:
         self.buffer = Buffer()
-        self.verdicts: list[tuple[Sequence[Slot | None], Callable[[], list[Fault]], bool]] = []
+        self.verdicts: list[tuple[Sequence[Slot | None], Verdict, Flag | None]] = []
+        #: A marked tensor has been screened.
+        self.met_marks = False
 
     @property
     def is_full(self) -> bool:
         return len(self.buffer.slots) + len(self.verdicts) >= CAPACITY
 
-    def screen(
-        self, tensor: Tensor | None, *, written: bool = False, ranged: bool = False
-    ) -> Slot | None:
+    def screen(self, tensor: Tensor | None, ranged: bool = False) -> Slot | None:
+        """For a tensor that is being read, and so brings its marks."""
         if tensor is None:
             return None
-        slot = self.buffer.screen(tensor, written=written, ranged=ranged)
-        if slot and marks.MARKED and not written and (values := contents(tensor)) is not None:
+        slot = self.buffer.screen(tensor, False, ranged)
+        if slot and marks.MARKED and (values := contents(tensor)) is not None:
             slot.origins = slot.origins or marks.origins_in(values)
+            self.met_marks |= bool(slot.origins)
         return slot
 
     def add(
-        self, slots: Sequence[Slot | None], verdict: Callable[[], list[Fault]], always: bool = False
+        self, slots: Sequence[Slot | None], verdict: Verdict, alarm: Flag | None = None
     ) -> None:
-        """`verdict` runs at the next drain, if a slot turns out to be bad, or `always`."""
-        self.verdicts.append((slots, verdict, always))
+        """`verdict` runs at the next drain, if a slot turns out to be bad or `alarm` is raised."""
+        self.verdicts.append((slots, verdict, alarm))
 
     def drain(self) -> list[Fault]:
         if any(map(is_capturing, self.buffer.devices)):
             return []
-        buffer, verdicts = self.buffer, self.verdicts
-        self.buffer, self.verdicts = Buffer(), []
+        buffer, verdicts, met_marks = self.buffer, self.verdicts, self.met_marks
+        self.buffer, self.verdicts, self.met_marks = Buffer(), [], False
         due: list[Fault] = []
         with unobserved():
-            buffer.read()
-            for slots, verdict, always in verdicts:
-                if always or any(slot and _is_of_interest(slot) for slot in slots):
+            calm = buffer.read() and not met_marks
+            for slots, verdict, alarm in verdicts:
+                if (alarm and alarm()) or (not calm and any(map(_is_of_interest, slots))):
                     due += verdict()
                     if any(fault.action == "raise" for fault in due):
                         return due  # the program would have stopped here
-            _mark_the_real_tensors(buffer)
+                    calm = False
+            if not calm:
+                _mark_the_real_tensors(buffer)
         return due
 
 
-def _is_of_interest(slot: Slot) -> bool:
-    if slot.dtype is torch.bool:
-        return bool(slot.bounds[1])
+def _is_of_interest(slot: Slot | None) -> bool:
+    if slot is None or slot.dtype is torch.bool:
+        return False
+    if not (slot.value or slot.origins or slot.parent):
+        return not slot.is_finite
     return not slot.is_finite or any(origin.held for origin in _origins(slot))
 
 
@@ -77,7 +86,9 @@ def value_of(slot: Slot | None, name: str, place: int | str = 0) -> Value | None
         return None
     if slot.value is None:
         numbers = slot.stand_in()
-        slot.value = Value(name, numbers, numbers, slot.shape, slot.device, stand_in=True)
+        slot.value = Value(
+            name, numbers, numbers, tuple(slot.shape), str(slot.device), stand_in=True
+        )
         slot.value.mark(dict.fromkeys([*slot.origins, *_left_before(slot)], slot.value.bad))
     return replace(slot.value, name=name, place=place)
 
@@ -86,7 +97,7 @@ def _origins(slot: Slot) -> list[Origin]:
     return [*_own_origins(slot), *_left_before(slot)]
 
 
-def _own_origins(slot: Slot) -> list[Origin]:
+def _own_origins(slot: Slot) -> Sequence[Origin]:
     return marks.origins_in(slot.value.home) if slot.value else slot.origins
 
 
@@ -104,8 +115,7 @@ def _left_before(slot: Slot) -> list[Origin]:
 
 def _mark_the_real_tensors(buffer: Buffer) -> None:
     """So that what was found in this stretch is still known in the next."""
-    for storage, views in list(buffer.latest.items()):
-        slots = [slot for slot, _ in views.values()]
+    for storage, slots in buffer.latest():
         origins = [origin for slot in slots for origin in _origins(slot)]
         if origins and storage.nbytes():
             whole = torch.empty(0, dtype=slots[0].dtype, device=storage.device).set_(storage)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops.limits import FLOATS, is_inexact
+from .._screen.immediate import is_finite
 from .call import Call, Verdict
 from .value import Value
 
@@ -18,18 +19,22 @@ _DRAWS, _MARGIN = 2, 1.5
 def judge_precision(call: Call, result: Value, verdict: Verdict) -> None:
     if result.dtype not in FLOATS or call.op.elementwise or result.raw.numel() == 0:
         return
-    if _is_random(call) or (wide := call.widened(result)) is None:
+    # The vectors of a decomposition are not unique.
+    if call.op.key in ("svd", "eig", "eigh", "qr") or (wide := call.widened(result)) is None:
         return
-    comparable = wide.isfinite() & ~result.bad
-    error = (wide - result.data).abs().where(comparable, 0)
     if call.op.key in ("arange", "linspace", "range"):
         collide = (result.data.diff() == 0) & (wide.diff() != 0)
         mask = torch.cat([collide.new_zeros(1), collide])
         verdict.find("precision", result, mask, "equal to the one before", wide)
         return
     info = torch.finfo(result.dtype)
-    tolerance = max(info.eps, _FINEST) * wide.abs().where(comparable, 0).max() + info.tiny
-    if error.max() <= tolerance:
+    error, size = (wide - result.data).abs_(), wide.abs()
+    comparable = ~result.nowhere
+    if not is_finite(error):
+        comparable = error.isfinite()
+        error, size = error.where(comparable, 0), size.where(comparable, 0)
+    tolerance = max(info.eps, _FINEST) * size.amax() + info.tiny
+    if error.amax() <= tolerance or _is_random(call):
         return
     # Cancellation magnifies the rounding of the inputs, through no fault of the call.
     eps, effect = max(info.eps, _FINEST / 64), 0.0
@@ -53,8 +58,6 @@ def _jittered(eps: float, seed: int, value: Value, data: Tensor) -> Tensor:
 
 def _is_random(call: Call) -> bool:
     """Whether the call draws numbers, which a rerun would draw anew."""
-    if call.op.key in ("svd", "eig", "eigh", "qr"):  # whose vectors are not unique
-        return True
     first = call.rerun()
     return first is None or not all(
         torch.equal(first[value.place].nan_to_num(), value.raw.nan_to_num())  # type: ignore[index]

@@ -18,13 +18,17 @@ def _gamma_pole(x: Tensor) -> Tensor:
     return (x <= 0) & (x == x.floor())
 
 
+def _power_pole(base: Tensor, exponent: Tensor) -> Tensor:
+    return (base == 0) & (exponent.real < 0)
+
+
 _RULES: dict[str, _Rule] = {
     "div": lambda x, y, *rest: y == 0,
     "floor_divide": lambda x, y: y == 0,
     "addcdiv": lambda base, x, y, *rest: y == 0,
     "reciprocal": lambda x: x == 0,
-    "pow": lambda base, exponent: base == 0,
-    "float_power": lambda base, exponent: base == 0,
+    "pow": _power_pole,
+    "float_power": _power_pole,
     "xlogy": lambda x, y: y == 0,
     "xlog1py": lambda x, y: y == -1,
     "lgamma": _gamma_pole,
@@ -62,6 +66,16 @@ def has_poles(key: str) -> bool:
 
 def derivative_has_poles(key: str) -> bool:
     return key in _STEEP or key in _RULES
+
+
+def known_from_numbers(key: str, inputs: Sequence[Any]) -> bool | None:
+    """Whether the op's infinities are at a pole, if that needs no look at a tensor."""
+    rule, second = _RULES[key], inputs[1] if len(inputs) > 1 else None
+    if rule is _always:
+        return True
+    if type(second) in (int, float) and key in ("div", "floor_divide"):
+        return bool(second == 0)
+    return False if rule is _power_pole and type(second) in (int, float) and second >= 0 else None  # type: ignore[operator]
 
 
 def at_pole(key: str, inputs: Sequence[Any]) -> Tensor:

@@ -162,7 +162,9 @@ PRODUCTS = (
 ADDITIVE = _words("add sub sum mean cumsum log_softmax logsumexp logaddexp")
 
 #: Their zeros and subnormals are exact, so they cannot underflow.
-EXACT_NEAR_ZERO = BOUNDED | _words("add sub neg abs sum cumsum dropout ceil floor round trunc sign")
+EXACT_NEAR_ZERO = BOUNDED | _words("""
+    add sub neg abs sum cumsum dropout ceil floor round trunc sign sqrt
+""")
 
 #: Losses whose names do not end in `_loss`.
 LOSSES = _words("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")

@@ -1,7 +1,6 @@
 """Whether a finished call can hold a fault. A wrong yes costs only time."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -15,7 +14,7 @@ from .._ops.table import CONVERT, FILL, JOIN, SCREEN, Kind, Op
 from .._torch_private import dispatch_mode_count, is_jit_tracing, no_torch_function, unobserved
 from .contents import contents, is_ordinary
 from .glance import glance
-from .immediate import extremes, has_tiny_values, is_finite, magnitude
+from .immediate import extremes, is_finite, magnitude
 from .saving import Saved
 
 _NUMBERS = (int, float, numpy.integer, numpy.floating)
@@ -37,7 +36,7 @@ def is_clear(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
             return not (dispatch_mode_count() or _may_wrap(op, args, kwargs, result, {}))
     if lane == CONVERT and glance(result) < math.inf:
         return True
-    if lane == FILL or not result.is_cpu or is_jit_tracing() or not is_ordinary(result):
+    if lane == FILL or is_jit_tracing() or not is_ordinary(result):
         return False
     return math.isfinite(_sum(result.detach() if result.requires_grad else result).item())
 
@@ -67,17 +66,6 @@ def is_suspect(
         if isinstance(source, int | float) and source < 0 and results[0].dtype is torch.uint8:
             return True
     return op.kind is Kind.SPARSE
-
-
-def needs_second_look(op: Op, results: list[Tensor], actions: Mapping[str, str]) -> bool:
-    """For the opt-in categories, whose faults are finite."""
-    if op.kind not in (Kind.ARITHMETIC, Kind.CAST):
-        return False
-    if actions["precision"] != "ignore" and op.kind is Kind.ARITHMETIC and not op.elementwise:
-        return True
-    if actions["under"] == "ignore" or op.key in rows.EXACT_NEAR_ZERO:
-        return False
-    return any(has_tiny_values(result) for result in results)
 
 
 def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor, saved: dict[int, Saved]) -> bool:

@@ -7,7 +7,7 @@ from .. import _torch_private as private
 from .._ops.limits import FLOATS, INTEGERS
 from .._torch_private import dispatch_mode_count, in_transform
 
-PLAIN, _COMMON = (Tensor, torch.nn.Parameter), FLOATS | INTEGERS | {torch.bool}
+PLAIN, COMMON = (Tensor, torch.nn.Parameter), FLOATS | INTEGERS | {torch.bool}
 _COMPUTABLE = {torch.complex32: torch.complex64} | dict.fromkeys(
     (torch.uint16, torch.uint32, torch.uint64), torch.float64
 )
@@ -32,7 +32,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 def contents(tensor: Tensor) -> Tensor | None:
     """A plain strided tensor of the values, sharing storage if it can. `None` if there are none."""
-    if tensor.dtype in _COMMON and is_ordinary(tensor):
+    if tensor.dtype in COMMON and is_ordinary(tensor):
         return tensor.detach()
     tensor, _ = private.unwrap_transforms(tensor)
     if private.has_own_dispatch(tensor):

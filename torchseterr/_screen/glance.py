@@ -31,7 +31,7 @@ _vdot = inspect.unwrap(numpy.vdot)  # which, unlike `dot`, does not answer to nu
 
 
 def glance(tensor: Tensor, tight: bool = False) -> float:
-    """A bound on the magnitudes, which without `tight` may be vast. NaN and inf mean "look closer"."""
+    """A bound on the magnitudes, vast unless `tight`. NaN and inf mean "look closer"."""
     width = _WIDTHS.get(dtype := tensor.dtype)
     if not width or type(tensor) not in PLAIN or not tensor.is_cpu:
         return inf

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._ops.limits import FLOATS, ROOMY, is_inexact
-from .._torch_private import foreach_norm, keep_from_dynamo, unobserved
+from .._torch_private import foreach_norm, keep_from_dynamo, no_torch_function, unobserved
 from .contents import computable, contents, is_ordinary
 from .glance import glance
 
@@ -101,14 +101,12 @@ def digests(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def all_finite(tensors: list[Tensor], *, one_read: bool = False) -> bool:
     """False also for some very large values."""
-    on_host = not one_read and (not tensors or tensors[0].is_cpu)  # where a read is no wait
-    if on_host:
-        # The last to be written is the likeliest to be in the cache.
-        tensors = [tensor for tensor in reversed(tensors) if not glance(tensor) < math.inf]
-    if not tensors:
-        return True
+    with no_torch_function():
+        if tensors and tensors[0].is_cpu and not one_read:  # where a read is no wait
+            # The last to be written is the likeliest to be in the cache.
+            return all(map(is_finite, reversed(tensors)))
     with unobserved():
-        return all(map(is_finite, tensors)) if on_host else math.isfinite(sum(read(digests(tensors))))
+        return math.isfinite(sum(read(digests(tensors))))
 
 
 def read(scalars: list[Tensor]) -> list[float]:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._ops import rows
@@ -10,7 +9,7 @@ from .._ops.arguments import Args, Kwargs, operands_of
 from .._ops.limits import FLOATS, limits
 from .._ops.table import Op
 from .._torch_private import storage_key, unobserved
-from .contents import contents, is_ordinary
+from .contents import PLAIN, contents, is_ordinary
 from .immediate import magnitude
 
 _SMALL = 8192  # up to here, a copy costs about as much as a reduction
@@ -29,14 +28,21 @@ def save_operands(
         return {}
     if op.key in rows.HARMLESS_IN_PLACE and written[0].dtype in FLOATS and "out" not in kwargs:
         return {}
-    ids = set(map(id, written))
-    storages = {storage_key(tensor) for tensor in written if is_ordinary(tensor)}
     by_range = op.key in rows.JUDGED_BY_RANGE and not whole
+    storages = set(map(storage_of, written))
     return {
         id(tensor): _save(tensor, by_range)
         for tensor in operands_of(args, kwargs)
-        if id(tensor) in ids or (is_ordinary(tensor) and storage_key(tensor) in storages)
+        if storage_of(tensor) in storages
     }
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for plain tensors that share a storage."""
+    try:
+        return storage_key(tensor) if type(tensor) in PLAIN else id(tensor)
+    except RuntimeError:  # it has none
+        return id(tensor)
 
 
 def _save(tensor: Tensor, by_range: bool) -> Saved:
@@ -47,4 +53,4 @@ def _save(tensor: Tensor, by_range: bool) -> Saved:
     large = by_range and tensor.dtype in FLOATS and tensor.numel() > _SMALL
     if large and magnitude(tensor) < min(0.99 * limits(tensor.dtype)[1], 1e9):  # below any mask
         return Saved(None)
-    return Saved(torch.clone(tensor.detach()))
+    return Saved((tensor.detach() if tensor.requires_grad else tensor).clone())
