@@ -30,7 +30,9 @@ def compare(title, workload, scopes, options, guarded=False, device="cpu"):
     variants = {name: (scope, workload.step) for name, scope in {"": nullcontext, **scopes}.items()}
     if guarded and workload.optimizer:
         step = guard(workload.model, workload.optimizer)(lambda *batch: workload.step())
-        variants["guard"] = nullcontext, partial(step, *workload.batch)
+        variants["guard"] = nullcontext, step
+        if workload.batch:
+            variants["guard, with a batch to keep"] = nullcontext, partial(step, *workload.batch)
     print_ratios(title, best_times(variants, options.seconds, device))
 
 

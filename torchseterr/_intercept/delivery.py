@@ -76,12 +76,13 @@ class Delivery:
     def after_engine(self, inputs: Sequence[Any], gradients: Gradients | None) -> None:
         """`gradients` are those of `inputs`, or `None` if the pass has accumulated them."""
         backward = self.backward
-        if gradients is None:
-            wanted = [each for each in inputs if isinstance(each, Tensor) and each.retains_grad]
-            delivered = [(each, each.grad) for each in wanted]
-        else:
-            delivered = list(zip(inputs, gradients, strict=True))
-        for target, gradient in delivered:
+        for position, target in enumerate(inputs):
+            if gradients is not None:
+                gradient = gradients[position]
+            else:
+                gradient = (
+                    target.grad if isinstance(target, Tensor) and target.retains_grad else None
+                )
             if gradient is not None and (backward.backlog or not is_finite(gradient)):
                 backward.examine([gradient], ["result"], partial(self._returning, target))
         if backward.outer:

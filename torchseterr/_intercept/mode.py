@@ -10,7 +10,17 @@ from torch.overrides import TorchFunctionMode
 
 from .._event import NumericalError
 from .._judge.marks import MARKED
-from .._ops.table import FILL, IN_FULL, NOTE, OPS, PASS, PASS_UNLESS_MARKED, RESOLVE, describe
+from .._ops.table import (
+    CONVERT,
+    FILL,
+    IN_FULL,
+    NOTE,
+    OPS,
+    PASS,
+    PASS_UNLESS_MARKED,
+    RESOLVE,
+    describe,
+)
 from .._policy.scopes import SCOPE
 from .._screen.calls import is_clear
 from .._screen.glance import glance
@@ -69,6 +79,8 @@ class Checker(TorchFunctionMode):
 
             first = next_sequence_number()
             result = func(*args, **kwargs) if kwargs else func(*args)
+            if lane == CONVERT and result is args[0]:
+                return result
             if type(result) is Tensor:
                 if result.requires_grad and not op.quiet:
                     leave_note(op, (result,), first, policy)

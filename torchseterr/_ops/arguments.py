@@ -42,9 +42,9 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def given(args: Args, kwargs: Kwargs) -> list[Any]:
     """The leaves of all arguments but `out=`."""
-    return _flattened(
-        (*args, *(v for key, v in kwargs.items() if key != "out")) if kwargs else args
-    )
+    if "out" in kwargs:
+        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+    return _flattened((*args, *kwargs.values()) if kwargs else args)
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:

@@ -10,14 +10,14 @@ from torch import Tensor
 from .._ops import rows
 from .._ops.arguments import Args, Kwargs, cast_source, converted, given, operands_of, split_foreach
 from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
-from .._ops.table import CONVERT, FILL, JOIN, SCREEN, Kind, Op
+from .._ops.table import CONVERT, JOIN, SCREEN, Kind, Op
 from .._torch_private import dispatch_mode_count, is_jit_tracing, no_torch_function, unobserved
 from .contents import contents, is_ordinary
-from .glance import glance
 from .immediate import extremes, is_finite, magnitude
 from .saving import Saved
 
 _NUMBERS = (int, float, numpy.integer, numpy.floating)
+_NONE: dict[int, Saved] = {}
 _sum = torch.sum
 _HALF_MAX = limits(torch.float16)[1]
 
@@ -27,18 +27,18 @@ def is_clear(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
     dtype, lane = result.dtype, op.lane
     if lane == JOIN:
         return dtype is not torch.float16  # which an integer can overflow
-    if lane == CONVERT and (dtype is args[0].dtype or not narrows(args[0].dtype, dtype)):
+    if dtype is torch.bool or (lane == CONVERT and not narrows(args[0].dtype, dtype)):
         return True
-    if dtype not in FLOATS:
-        if dtype is not torch.int64 or lane != SCREEN or is_jit_tracing():
-            return dtype is torch.bool
-        with no_torch_function():
-            return not (dispatch_mode_count() or _may_wrap(op, args, kwargs, result, {}))
-    if lane == CONVERT and glance(result) < math.inf:
-        return True
-    if lane == FILL or is_jit_tracing() or not is_ordinary(result):
+    if is_jit_tracing() or dispatch_mode_count():
         return False
-    return math.isfinite(_sum(result.detach() if result.requires_grad else result).item())
+    if lane == SCREEN and dtype in FLOATS:
+        if not is_ordinary(result):
+            return False
+        return math.isfinite(_sum(result.detach() if result.requires_grad else result).item())
+    with no_torch_function():
+        if lane == SCREEN and dtype in INTEGERS:
+            return not _may_wrap(op, args, kwargs, result, _NONE)
+        return lane != SCREEN and not is_suspect(op, args, kwargs, [result], _NONE)
 
 
 def is_suspect(
@@ -70,19 +70,23 @@ def is_suspect(
 
 def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor, saved: dict[int, Saved]) -> bool:
     """A product of all magnitudes and sizes bounds any sum or product of the operands."""
-    bound, dtypes = 1.0, []
-    polynomial = result.dtype.is_signed and op.key not in rows.EXPONENTIAL
-    for value in given(args, kwargs):
-        if isinstance(value, Tensor):
-            dtypes.append(value.dtype)
-            old = saved[id(value)].values if saved and id(value) in saved else value
-            if polynomial and old is not None:
-                bound *= magnitude(old) + 1.0 if old.dtype in INTEGERS else 2
+    dtype, values = result.dtype, given(args, kwargs)
+    bound = 1.0 if dtype.is_signed and op.key not in rows.EXPONENTIAL else math.inf
+    for value in values:
+        if type(value) is int:
+            bound *= abs(value) + 1
+        elif isinstance(value, Tensor) and bound < math.inf:
+            old = saved[id(value)].values if id(value) in saved else value
+            if old is not None and old.dtype in INTEGERS:
+                bound *= magnitude(old) + 1
+            else:
+                bound *= 2 if value.dtype is torch.bool else math.inf
             bound *= 1 if op.elementwise else value.numel() + 1
         elif isinstance(value, _NUMBERS):
             bound *= abs(float(value)) + 1
-    bounded = polynomial and bound <= limits(result.dtype)[1] and not any(map(is_inexact, dtypes))
-    return not bounded and op.can_wrap(dtypes, kwargs)
+    if bound <= limits(dtype)[1]:
+        return False
+    return op.can_wrap([value.dtype for value in values if isinstance(value, Tensor)], kwargs)
 
 
 def _only_masks(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
