@@ -77,6 +77,8 @@ is_transformed: Callable[[Tensor], bool] = require("_C._functorch.is_functorch_w
 _is_legacy_batched = require("_C._functorch.is_legacy_batchedtensor")
 _PLAIN_DISPATCH = require("_C._disabled_torch_dispatch_impl")
 
+_global_step_hooks = require("_global_optimizer_pre_hooks", sys.modules["torch.optim.optimizer"])
+
 # Known by name elsewhere: the first is run unwatched, and the second counts as a library.
 require("optim.Adam._init_group")
 require("nn.init._no_grad_trunc_normal_")
@@ -275,6 +277,11 @@ def masked_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def function_of(node: Node) -> type | None:
     """The `autograd.Function` of a Python node."""
     return getattr(node, "_forward_cls", None)
+
+
+def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
+    """How many hooks run before its update."""
+    return len(_global_step_hooks) + len(optimizer._optimizer_step_pre_hooks)
 
 
 def scaler_snapshot(scaler: Any) -> Callable[[], None]:

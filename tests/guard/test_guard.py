@@ -4,6 +4,7 @@ import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -11,12 +12,13 @@ import accelerate
 import numpy as np
 import pytest
 import torch
-from support import first_event
+from support import first_event, is_here
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import Run, assert_same_state, batch
 
 from torchseterr import NumericalError, NumericalWarning, errstate, guard
+from torchseterr._screen.glance import glance
 from torchseterr._torch_private import function_modes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -409,3 +411,51 @@ def test_an_idle_guard_leaves_a_compiled_optimizer_alone():
     expected, idle = graphs(), guard()
     assert graphs() == expected != []
     del idle
+
+
+@pytest.mark.parametrize("where", ["inline", "helper", "same line", "own hook", "global hook"])
+def test_a_gradient_spoiled_through_data_is_found(where, device):
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight])
+
+    def normalise(*_):
+        weight.grad.data.div_(weight.grad.norm())  # here
+
+    def update():
+        normalise()
+        optimizer.step()
+
+    @guard(optimizer)
+    def step():
+        optimizer.zero_grad()
+        if where == "inline":
+            (weight * 0).sum().backward()
+            weight.grad.data /= 0  # here
+            optimizer.step()
+        elif where == "helper":
+            (weight * 0).sum().backward()
+            update()
+        elif where == "same line":
+            (weight * 0).sum().backward(), normalise(), optimizer.step()
+        else:
+            (weight * 0).sum().backward()
+            optimizer.step()
+
+    hooks = {
+        "own hook": optimizer.register_step_pre_hook,
+        "global hook": register_optimizer_step_pre_hook,
+    }
+    with hooks.get(where, nullcontext)(normalise):
+        event = fault_of(step)
+    assert (event.category, is_here(event)) == ("invalid", True)
+    assert "hook" in where or weight.tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("kind", "screens"), [(Run, 1), (Clipping, 2)])
+def test_gradients_are_screened_again_only_if_code_ran_before_the_update(kind, screens, device):
+    run = kind()
+    step = guard(*run.objects)(run.step)
+    with mock.patch("torchseterr._guard.screens.glance", side_effect=glance) as glanced:
+        step(batch(0))
+    assert sum(call.args[0] is run.model.head.weight.grad for call in glanced.mock_calls) == screens

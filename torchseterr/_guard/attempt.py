@@ -20,6 +20,7 @@ from .._policy.settings import Change
 from .._scoping import Scoped
 from .._site.modules import remember
 from .._torch_private import dynamo_is_imported, keep_from_dynamo, unobserved
+from .adjacent import Point, calling_point
 from .parts import trained_by
 from .screens import Screens
 from .state import Snapshot, State
@@ -121,7 +122,7 @@ class Attempt:
             return args, kwargs
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._before_update(optimizer)
+            self._before_update(optimizer, calling_point(1))
             return args, kwargs
         evaluations = 0
 
@@ -130,7 +131,7 @@ class Attempt:
             nonlocal evaluations
             loss = closure(*args, **kwargs)
             self.updates += evaluations == 1  # the parameters have moved since the first
-            self._before_update(optimizer, again=evaluations > 0)
+            self._before_update(optimizer, None, again=evaluations > 0)
             evaluations += 1
             return loss
 
@@ -138,8 +139,10 @@ class Attempt:
             return (args[0], guarded_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": guarded_closure}
 
-    def _before_update(self, optimizer: Optimizer, again: bool = False) -> None:
-        self._decide(self.screens.before_update())
+    def _before_update(
+        self, optimizer: Optimizer, point: Point | None, again: bool = False
+    ) -> None:
+        self._decide(self.screens.before_update(optimizer, point))
         if self.first and self.stops < self.first.stops:
             # The first attempt has made this update. Without gradients, it is not made twice.
             self._hidden = [(parameter, parameter.grad) for parameter in trained_by([optimizer])]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor
@@ -18,7 +17,16 @@ from .._screen.contents import computable, contents, is_ordinary
 from .._screen.glance import glance
 from .._screen.immediate import digests, read
 from .._site.modules import paths_in
-from .._torch_private import buffers_of, foreach_norm, tree_leaves, unobserved, version
+from .._torch_private import (
+    buffers_of,
+    count_step_hooks,
+    foreach_norm,
+    tree_leaves,
+    unobserved,
+    version,
+)
+from .adjacent import Point, are_adjacent, calling_point
+from .parts import trained_by
 from .state import Snapshot, State
 
 #: Below this norm, no square or sum in torch's optimizers can overflow float32.
@@ -28,8 +36,11 @@ _BUILT_IN = {module.__name__ for module, _ in functional_forms()}
 
 class Screens:
     scaled = buffers_seen = False
-    #: A gradient is float16, or so large that an update from it could overflow.
+    #: A gradient is float16, huge or open to a hook, so an update from it could fail.
     risky = False
+    #: The last backward pass, and the parameters that were known then.
+    backward_at: Point | None = None
+    screened: Sequence[Tensor] = ()
     #: The last loss that was found finite, and its version: steps tend to return it.
     passed: tuple[Any, int] = None, 0
 
@@ -39,8 +50,6 @@ class Screens:
         #: Parameters, and the norms of their gradients.
         self.owners: list[Tensor] = []
         self.norms: list[Tensor] = []
-        #: The gradients that have been screened, and their versions. An id can be used again.
-        self.screened: dict[int, tuple[ref[Tensor], int]] = {}
         self.overflowed: list[Summary] = []
 
     def on_scale(self, scaler: Any, outputs: Any) -> None:
@@ -52,11 +61,17 @@ class Screens:
         """Now, because clipping can hide a bad gradient."""
         if not self.scaled:
             self._add_losses(roots)
-        self._screen_gradients()
+        self.screened, self.backward_at = self.snapshot.parameters, calling_point(1)
+        self._screen_gradients(self.screened)
 
-    def before_update(self) -> list[Summary]:
+    def before_update(self, optimizer: Optimizer, point: Point | None) -> list[Summary]:
         """What is bad, if anything."""
-        self._screen_gradients()
+        before, self.backward_at = self.backward_at, None
+        hooked = count_step_hooks(optimizer) > 1  # others than ours can change the gradients
+        self.risky |= hooked
+        known = self.screened is self.snapshot.parameters  # or this optimizer has brought more
+        if hooked or not (known and before and point and are_adjacent(before, point)):
+            self._screen_gradients(trained_by([optimizer]))
         return self._read([], buffers=True)
 
     def at_end(self, returned: Any) -> list[Summary]:
@@ -94,15 +109,11 @@ class Screens:
             if isinstance(root, Tensor) and root.numel() == 1:
                 self.losses.append(root)
 
-    def _screen_gradients(self) -> None:
-        rest, screened = [], self.screened
-        for parameter in self.snapshot.parameters:
-            if (grad := parameter.grad) is not None:
-                now, before = (ref(grad), version(grad)), screened.get(id(grad))
-                if before is None or before[0] is not now[0] or before[1] != now[1]:
-                    screened[id(grad)] = now
-                    if not glance(grad, True) < _MODEST:
-                        rest.append((parameter, grad))
+    def _screen_gradients(self, parameters: Sequence[Tensor]) -> None:
+        rest = []
+        for parameter in parameters:
+            if (grad := parameter.grad) is not None and not glance(grad, True) < _MODEST:
+                rest.append((parameter, grad))
         if rest:
             with unobserved():
                 self._take_norms(rest)

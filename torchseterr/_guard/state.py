@@ -76,9 +76,10 @@ class Snapshot:
         if not any(isinstance(each, torch.nn.Parameter) for each in trained):
             return False
         self._keep_settings(optimizer)
-        self.parameters, self.sharded = self.parameters + new, self.sharded or any_sharded(new)
-        self.had_grad += [False] * len(new)
-        self.versions += versions(new)
+        if new:
+            self.parameters, self.sharded = self.parameters + new, self.sharded or any_sharded(new)
+            self.had_grad += [False] * len(new)
+            self.versions += versions(new)
         return True
 
     def _keep_settings(self, optimizer: Optimizer) -> None:
