@@ -211,16 +211,6 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-_version_of = attrgetter("_version")
-
-
-def versions(tensors: list[Tensor]) -> list[int]:
-    try:
-        return list(map(_version_of, tensors))
-    except RuntimeError:
-        return list(map(version, tensors))
-
-
 def schemas(op: object) -> list[Any]:
     """The schemas of an operator, or of every overload of a packet."""
     if isinstance(op, OpOverloadPacket):
@@ -296,6 +286,6 @@ def scaler_snapshot(scaler: Any) -> Callable[[], None]:
     return restore
 
 
-#: A module's own children and parameters, and its own buffers. TorchScript's are not real dicts.
-tables_of: Callable[[torch.nn.Module], tuple[Any, Any]] = attrgetter("_modules", "_parameters")
-buffers_of: Callable[[torch.nn.Module], Any] = attrgetter("_buffers")
+#: A module's own children, parameters and buffers, and its mode. TorchScript's are no real dicts.
+tables_of: Callable[[Any], Any] = attrgetter("_modules", "_parameters", "_buffers", "training")
+buffers_of: Callable[[Any], Any] = attrgetter("_buffers")

@@ -1,8 +1,9 @@
-import gc
 import itertools
 import random
+import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -251,7 +252,10 @@ def test_a_step_that_is_compiled_as_a_whole(outermost):
     wrappers = [partial(torch.compile, backend="aot_eager"), guard(*run.objects)]
     inner, outer = wrappers if outermost == "guard" else wrappers[::-1]
     step = outer(inner(run.step))
-    step(batch(0))
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        step(batch(0))
+    assert outermost == "compile" or not [w for w in shown if "to trace" in str(w.message)]
     before = run.state()
     assert fault_of(step, batch(1, "backward")).module == "gate"
     assert_same_state(run.state(), before)
@@ -407,10 +411,11 @@ def test_an_idle_guard_leaves_a_compiled_optimizer_alone():
         torch.compile(optimizer.step, backend=lambda graph, _: made.append(graph.code) or graph)()
         return made
 
-    gc.collect()
-    expected, idle = graphs(), guard()
+    guard()
+    home = sys.modules["torch.optim.optimizer"]
+    with mock.patch.multiple(home, _global_optimizer_pre_hooks={}, _global_optimizer_post_hooks={}):
+        expected = graphs()
     assert graphs() == expected != []
-    del idle
 
 
 @pytest.mark.parametrize("where", ["inline", "helper", "same line", "own hook", "global hook"])
@@ -459,3 +464,54 @@ def test_gradients_are_screened_again_only_if_code_ran_before_the_update(kind, s
     with mock.patch("torchseterr._guard.screens.glance", side_effect=glance) as glanced:
         step(batch(0))
     assert sum(call.args[0] is run.model.head.weight.grad for call in glanced.mock_calls) == screens
+
+
+@pytest.mark.parametrize("inner", ["raise", "skip"])
+def test_guards_nest(inner):
+    run, runs = Run(), []
+    step = guard(*run.objects, on_fault=inner)(run.step)
+    outer = guard(*run.objects)(lambda batch: runs.append(step(batch)))
+    before = run.state()
+    if inner == "raise":
+        assert fault_of(outer, batch(0, "backward")).module == "gate"
+    else:
+        with pytest.warns(NumericalWarning) as shown:
+            outer(batch(0, "forward"))
+        assert (len(shown), runs) == (1, [None])
+    assert_same_state(run.state(), before)
+
+
+def test_an_inner_guard_does_not_swallow_the_outer_ones_fault():
+    run = Run()
+    update = guard(nn.Identity())(run.optimizer.step)
+    step = guard(*run.objects)(lambda batch: (run.model(batch).backward(), update()))
+    assert fault_of(step, batch(0, "backward")).module == "gate"
+
+
+def test_a_guard_keeps_no_removed_parameter_alive():
+    model = nn.Sequential(nn.Linear(1, 1))
+    step, alive = guard(model)(lambda: None), weakref.ref(model[0].weight)
+    step()
+    del model[0]
+    assert alive() is None
+
+
+def test_replays_that_overlap_leave_compilation_on():
+    torch.compiler.reset()
+    inside, first_is_done, graphs = [threading.Event() for _ in range(2)], threading.Event(), []
+
+    def overlapping(index):
+        def step(calls):
+            if next(calls):
+                inside[index].set(), (first_is_done if index else inside[1]).wait()
+            return torch.zeros(()).log()
+
+        return fault_of(guard()(step), itertools.count())
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(overlapping, 0)
+        inside[0].wait()
+        second = pool.submit(overlapping, 1)
+        first.result(), first_is_done.set(), second.result()
+    torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
+    assert len(graphs) == 1

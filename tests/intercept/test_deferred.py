@@ -3,6 +3,7 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from support import events, first_event
@@ -123,3 +124,15 @@ def test_a_zero_beside_an_overflow_is_no_pole_of_a_positive_power(exponent):
     x = torch.tensor([0.0, 1e20])
     assert first_event(lambda: x**exponent, all="raise", deferred=True).category == "over"
     assert first_event(lambda: x**-exponent, all="raise", deferred=True).category == "divide"
+
+
+@pytest.mark.parametrize("call", [lambda t: t * 3, lambda t: t.to(torch.int8)])
+@pytest.mark.parametrize(("before", "after"), [(1, 32000), (32000, 1)])
+def test_an_integers_range_is_taken_anew_after_an_unversioned_write(call, before, after):
+    with events(deferred=True) as found:
+        array = np.full(3, before, "int16")
+        tensor = torch.from_numpy(array)
+        tensor - 1
+        array[:] = after
+        call(tensor)
+    assert [event.category for event in found] == ["over"] * (after > 1)

@@ -58,6 +58,9 @@ LIBRARY = """
         logs = x.log()  # here
         return (x * logs).sum()
 
+    def garbage_cast(x):
+        return x.log().long().to(torch.int8)  # here
+
     def log(x):
         return x.log()  # here
 
@@ -94,7 +97,8 @@ def test_forgiven(library, name, deferred):
 
 @both_ways
 @pytest.mark.parametrize(
-    "name", ["summed", "half_selected", "clamped_overflow", "garbage_used", "entropy"]
+    "name",
+    ["summed", "half_selected", "clamped_overflow", "garbage_used", "garbage_cast", "entropy"],
 )
 def test_reported_once_at_the_birth(library, name, deferred):
     with events(deferred=deferred) as found:

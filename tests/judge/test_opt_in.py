@@ -91,3 +91,14 @@ def test_exact_zeros_do_not_hide_an_underflow_beside_them(call):
         assert found == []
         call(tensor([0.0, 0.0, 1e-30]), tensor([0.0, 1.0, 1e-30]))
     assert [(event.category, event.index) for event in found] == [("under", (2,))]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: torch.full((2, 2), 1e-30, dtype=torch.cfloat).matrix_power(2),
+        lambda: F.softplus(torch.zeros(2), beta=3e38),
+    ],
+)
+def test_underflow_is_found_beside_precision(program):
+    assert first_event(program, under="raise", precision="raise").category == "under"

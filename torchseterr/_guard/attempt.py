@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from .._actions import collecting
 from .._categories import expand
 from .._event import Summary
-from .._intercept.steps import STEPS
+from .._intercept.patches import Patch, Undo
+from .._intercept.steps import STEP, STEPS
 from .._judge.birth import is_distributed
 from .._judge.fault import Fault
 from .._policy.scopes import current
@@ -21,9 +22,8 @@ from .._scoping import Scoped
 from .._site.modules import remember
 from .._torch_private import dynamo_is_imported, keep_from_dynamo, unobserved
 from .adjacent import Point, calling_point
-from .parts import trained_by
 from .screens import Screens
-from .state import Snapshot, State
+from .state import Snapshot, State, trained_by
 
 _UNCHECKED = Scoped(Change(expand({"all": "ignore"}), {"enclosed": False}))
 _CHECKING = [
@@ -32,6 +32,13 @@ _CHECKING = [
 ]
 
 
+def _force_eager() -> list[Undo]:
+    stance = ExitStack()
+    stance.enter_context(torch.compiler.set_stance("force_eager"))
+    return [stance.close]
+
+
+_EAGER = Patch(_force_eager)  # counted, since the stance is the whole process's
 _VALUE_CHECKS = (RuntimeError, ValueError, ArithmeticError, AssertionError)
 
 
@@ -65,14 +72,14 @@ class Attempt:
         self.screens = Screens(state, snapshot)
         self.checking = _CHECKING[keep_calls]
         self.faults: list[Fault] = []
+        self.thread = threading.get_ident()
 
     def run(self, step: Callable[[], Any]) -> None:
         if current().checking:
             with _UNCHECKED:
                 return self.run(step)
-        thread = threading.get_ident()
-        outer = STEPS.get(thread, ())
-        STEPS[thread] = (*outer, self)
+        token = STEP.set(self)
+        STEPS.insert(0, self)
         try:
             try:
                 if self.checked:
@@ -82,15 +89,14 @@ class Attempt:
                 if self._scopes:
                     self._stop_checking()
             self._decide(self.screens.at_end(self.returned))
-        except _Stop:
-            pass
+        except _Stop as stop:
+            if stop.args[0] is not self:  # but a guard around this one
+                raise
         except _VALUE_CHECKS as error:
             self._failed(error)
         finally:
-            if outer:
-                STEPS[thread] = outer
-            else:
-                del STEPS[thread]
+            STEPS.remove(self)
+            STEP.reset(token)
 
     def _failed(self, error: Exception) -> None:
         """Distributions, losses and samplers raise on a NaN before any screen can see it."""
@@ -110,7 +116,7 @@ class Attempt:
         self._scopes.enter_context(collecting(self.faults))
         self._scopes.enter_context(self.checking)
         if self.first and dynamo_is_imported():
-            self._scopes.enter_context(torch.compiler.set_stance("force_eager"))
+            self._scopes.enter_context(_EAGER)
 
     def _stop_checking(self) -> None:
         scopes, self._scopes = self._scopes, None
@@ -168,20 +174,20 @@ class Attempt:
             self.named, suspected = self._on_any_rank(self.named, suspected)
         if self.first and self.stops == self.first.stops and not self.named:
             if self.first.error:
-                raise _Stop
+                raise _Stop(self)
             self.vanished = not suspected
         # Under full checking, a bad value with no fault is a mask, a fill, or allowed.
         self.suspected = suspected and not self.checked
         if self.named or self.suspected or self.vanished:
             self.bad = bad
-            raise _Stop
+            raise _Stop(self)
 
     def _has_voters(self) -> bool:
         """Whether several ranks train together."""
-        return (self.snapshot.parts.ddp is not None or self.snapshot.sharded) and is_distributed()
+        return (self.snapshot.ddp is not None or self.snapshot.sharded) and is_distributed()
 
     def _on_any_rank(self, *flags: bool) -> list[bool]:
-        ddp = self.snapshot.parts.ddp
+        ddp = self.snapshot.ddp
         with unobserved():
             votes = torch.tensor(
                 flags, dtype=torch.int32, device=self.snapshot.parameters[0].device

@@ -26,8 +26,7 @@ from .._torch_private import (
     version,
 )
 from .adjacent import Point, are_adjacent, calling_point
-from .parts import trained_by
-from .state import Snapshot, State
+from .state import Snapshot, State, trained_by
 
 #: Below this norm, no square or sum in torch's optimizers can overflow float32.
 _MODEST = 1e15
@@ -38,9 +37,9 @@ class Screens:
     scaled = buffers_seen = False
     #: A gradient is float16, huge or open to a hook, so an update from it could fail.
     risky = False
-    #: The last backward pass, and the parameters that were known then.
+    #: The last backward pass, and how many parameters were known then.
     backward_at: Point | None = None
-    screened: Sequence[Tensor] = ()
+    screened = 0
     #: The last loss that was found finite, and its version: steps tend to return it.
     passed: tuple[Any, int] = None, 0
 
@@ -61,15 +60,15 @@ class Screens:
         """Now, because clipping can hide a bad gradient."""
         if not self.scaled:
             self._add_losses(roots)
-        self.screened, self.backward_at = self.snapshot.parameters, calling_point(1)
-        self._screen_gradients(self.screened)
+        self.screened, self.backward_at = len(self.snapshot.parameters), calling_point(1)
+        self._screen_gradients(self.snapshot.parameters)
 
     def before_update(self, optimizer: Optimizer, point: Point | None) -> list[Summary]:
         """What is bad, if anything."""
         before, self.backward_at = self.backward_at, None
         hooked = count_step_hooks(optimizer) > 1  # others than ours can change the gradients
         self.risky |= hooked
-        known = self.screened is self.snapshot.parameters  # or this optimizer has brought more
+        known = self.screened == len(self.snapshot.parameters)  # or the optimizer brought more
         if hooked or not (known and before and point and are_adjacent(before, point)):
             self._screen_gradients(trained_by([optimizer]))
         return self._read([], buffers=True)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from .._torch_private import buffers_of, scaler_snapshot, version, versions
+from .._torch_private import buffers_of, scaler_snapshot, tables_of, version
 from .batch import Undo, copy_of, keep_batch, put_back
-from .parts import Parts, any_sharded, trained_by
 from .streams import random_state, set_random_state
 
 
@@ -31,66 +32,94 @@ class State:
         self.models = [each for each in self.objects if isinstance(each, Module)]
         self.optimizers = [each for each in self.objects if isinstance(each, Optimizer)]
         self.others = [each for each in self.objects if not isinstance(each, Module | Optimizer)]
-        self.parts = Parts(self.models, self.optimizers)
 
 
 class Snapshot:
     """Taken before every step, so it copies no parameter and no optimizer state."""
 
+    ddp: DistributedDataParallel | None = None
+    sharded = False
+
     def __init__(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not state.parts.are_current():
-            state.parts = Parts(state.models, state.optimizers)
-        self.parts = parts = state.parts
         self.random = random_state()
+        self.modules = list(state.models)
         self.modes: list[bool] = []
         #: Each buffer's module, name, tensor and old value.
         self.buffers: list[tuple[Module, str, Tensor, Tensor]] = []
-        for module in parts.modules:
-            self.modes.append(module.training)
-            for name, buffer in buffers_of(module).items():
-                if buffer is not None and not torch.nn.parameter.is_lazy(buffer):
-                    self.buffers.append((module, name, buffer, copy_of(buffer)))
-        self.parameters, self.sharded = parts.parameters, parts.sharded
-        self.had_grad = [parameter.grad is not None for parameter in self.parameters]
-        self.versions = versions(self.parameters)
-        #: Each one's settings, and whether it had any state.
-        self.optimizers: dict[Optimizer, tuple[list[dict[str, Any]], bool]] = {}
-        for optimizer in state.optimizers:
-            self._keep_settings(optimizer)
+        self.parameters: list[Tensor] = []
+        self.had_grad: list[bool] = []
+        self.versions: list[int] = []
+        #: By id: each one, its settings, and whether it had any state.
+        self.optimizers: dict[int, tuple[Optimizer, list[dict[str, Any]], bool]] = {}
         self.undo: list[Undo] = []
         self.scalers: list[GradScaler] = []
+        self._seen = seen = {id(None), *map(id, state.models)}
+        found = self._walk_modules()
+        for optimizer in state.optimizers:
+            found += self._keep_settings(optimizer)
+        self._add_parameters(found)
         for each in state.others:
             self.include(each)
-        seen: set[int] = set()
-        for each in (*args, *kwargs.values()):
+        for each in (*args, *kwargs.values()) if kwargs else args:
             keep_batch(each, self.undo, seen)
 
     def adopt(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer that is about to step trains the model. If so, it is included."""
-        if optimizer in self.optimizers:
-            return True
-        trained, known = trained_by([optimizer]), set(map(id, self.parameters))
-        new = [each for each in trained if id(each) not in known]
-        if self.parts.modules and len(new) == len(trained):
-            return False
-        if not any(isinstance(each, torch.nn.Parameter) for each in trained):
-            return False
-        self._keep_settings(optimizer)
-        if new:
-            self.parameters, self.sharded = self.parameters + new, self.sharded or any_sharded(new)
-            self.had_grad += [False] * len(new)
-            self.versions += versions(new)
+        if id(optimizer) not in self.optimizers:
+            trained = trained_by([optimizer])
+            if self.modules and set(map(id, self.parameters)).isdisjoint(map(id, trained)):
+                return False
+            if not any(isinstance(each, Parameter) for each in trained):
+                return False
+            known, self._seen = len(self.parameters), set(map(id, self.parameters))
+            self._add_parameters(self._keep_settings(optimizer))
+            self.had_grad[known:] = [False] * (len(self.parameters) - known)  # it is this step's
         return True
 
-    def _keep_settings(self, optimizer: Optimizer) -> None:
-        groups = list(map(dict.copy, optimizer.param_groups))
-        for group in groups:
+    def _walk_modules(self) -> list[Tensor]:
+        """Returns their parameters. This is several times faster than `modules()`."""
+        found: list[Tensor] = []
+        for module in self.modules:  # which grows
+            children, parameters, buffers, training = tables_of(module)
+            self.modes.append(training)
+            if children:
+                if self.ddp is None and isinstance(module, DistributedDataParallel):
+                    self.ddp = module
+                for child in children.values():
+                    if id(child) not in self._seen:
+                        self._seen.add(id(child))
+                        self.modules.append(child)
+            if parameters:
+                found += parameters.values()
+            for name, buffer in buffers.items() if buffers else ():
+                if buffer is not None and not is_lazy(buffer):
+                    self.buffers.append((module, name, buffer, copy_of(buffer)))
+        return found
+
+    def _add_parameters(self, found: list[Tensor]) -> None:
+        for parameter in found:
+            if id(parameter) not in self._seen:
+                self._seen.add(id(parameter))
+                self.parameters.append(parameter)
+                self.had_grad.append(parameter.grad is not None)
+                self.versions.append(version(parameter))
+                if type(parameter) is not Parameter and hasattr(parameter, "device_mesh"):
+                    self.sharded = True
+
+    def _keep_settings(self, optimizer: Optimizer) -> list[Tensor]:
+        """Returns its parameters."""
+        groups, trained = [], []
+        for group in optimizer.param_groups:
+            groups.append(group := group.copy())
+            trained += group["params"]
             if isinstance(group.get("lr"), Tensor):  # which a scheduler changes in place
                 group["lr"] = group["lr"].clone()
-        self.optimizers[optimizer] = groups, bool(optimizer.state)
+        self.optimizers[id(optimizer)] = optimizer, groups, bool(optimizer.state)
+        return trained
 
     def changed_parameters(self, *, trained: bool = True) -> list[Tensor]:
-        left_out = set() if trained else set(map(id, trained_by(self.optimizers)))
+        optimizers = () if trained else (each for each, _, _ in self.optimizers.values())
+        left_out = set(map(id, trained_by(optimizers)))
         pairs = zip(self.parameters, self.versions, strict=True)
         return [p for p, old in pairs if version(p) != old and id(p) not in left_out]
 
@@ -117,7 +146,7 @@ class Snapshot:
 
     def restore(self, *, updated: bool = False) -> None:
         set_random_state(self.random)
-        for module, mode in zip(self.parts.modules, self.modes, strict=True):
+        for module, mode in zip(self.modules, self.modes, strict=True):
             module.training = mode
         for module, name, buffer, old in self.buffers:
             buffers_of(module)[name] = buffer
@@ -130,10 +159,14 @@ class Snapshot:
                 parameter.grad = None
         for undo in self.undo:
             undo()
-        for optimizer, (groups, had_state) in self.optimizers.items():
+        for optimizer, groups, had_state in self.optimizers.values():
             _put_back_settings(optimizer, groups)
             if not (had_state or updated):
                 optimizer.state.clear()  # LBFGS makes its own before it calls the closure
+
+
+def trained_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def _put_back_settings(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:

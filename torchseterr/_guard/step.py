@@ -13,7 +13,7 @@ from .._actions import act, announce, warn_at_site
 from .._event import Event, NumericalError, NumericalWarning
 from .._intercept.engine import ENGINE
 from .._intercept.scaler import SCALER
-from .._intercept.steps import STEP_HOOKS
+from .._intercept.steps import hook_optimizers
 from .._judge.birth import own_rank
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import dynamo_is_imported, never_compiled
@@ -73,7 +73,8 @@ class guard:
         self._on_fault, self._every = on_fault, every
         self._bundle_state, self._keep = bundle_state, keep
         self._steps = self._skips = 0
-        for patch in (ENGINE, SCALER, STEP_HOOKS):  # putting them in would cost every step
+        hook_optimizers()
+        for patch in (ENGINE, SCALER):  # held, as putting them in would cost every step
             patch.__enter__()
             weakref.finalize(self, patch.__exit__)
 

@@ -62,7 +62,7 @@ class Waiting:
             with unobserved():
                 _Part(self, args, kwargs, written).enqueue(None)
             self.parts = []
-        elif (written or not op.repeatable) and op.kind not in _UNWATCHED:
+        elif (written or not op.repeatable or kwargs.get("max_norm")) and op.kind not in _UNWATCHED:
             with unobserved():
                 self.parts = self._screen_operands()
 
@@ -157,10 +157,10 @@ class _Part:
         self.enqueue(note)
 
     def enqueue(self, note: Note | None) -> None:
-        self.note, self.site = note, note.site if note else here(2)
+        self.note, self.site = note, note.site if note else here()
         self.model = self.site.chain and self.site.chain[-1]()  # which keeps its modules alive
-        alarm = self.flags.get("over") or (self._casts_unseen() and _always)
-        self.backlog.add(self.operands + self.results, self.verdict, alarm or None)
+        alarm = (lambda: True) if self._casts_unseen() else self.flags.get("over")
+        self.backlog.add(self.operands + self.results, self.verdict, alarm)
         del self.written, self.saved, self.backlog
 
     def _casts_unseen(self) -> bool:
@@ -196,10 +196,6 @@ class _Part:
             recorded=self.recorded,
             flags={name: flag() for name, flag in self.flags.items()},
         )
-
-
-def _always() -> bool:
-    return True
 
 
 def _stand_in(leaf: Any, name: str, place: Place) -> Any:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from threading import get_ident
 from typing import Any
 from weakref import ref
+
+from torch.compiler import is_dynamo_compiling
 
 from .. import _torch_private as private
 from .._actions import handling, report
@@ -17,7 +18,7 @@ from .mode import Checker, checker_in_place
 from .node_hooks import NodeHooks
 from .passes import RUNNING, Pass
 from .patches import Patch, wrap
-from .steps import STEPS
+from .steps import STEP, after_compiled_backward
 
 
 def _checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,8 +29,10 @@ def _checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
             gradients = _checked_pass(engine, accumulates, roots, *args[1:4])
         else:
             gradients = original(roots, *args, **kwargs)
-        if STEPS and accumulates and private.graph_task() == -1:
-            for step in STEPS.get(get_ident(), ()):
+        if accumulates and (step := STEP.get()) and private.graph_task() == -1:
+            if is_dynamo_compiling():  # a step may be compiled as a whole
+                after_compiled_backward(step, roots)
+            else:
                 step.screens.after_backward(roots)
         return gradients
 

@@ -1,7 +1,6 @@
 """Under a `GradScaler`, backward faults wait for `update`: a smaller scale may cure them."""
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +18,7 @@ from .._torch_private import Node, no_torch_function
 from .losses import check_loss
 from .mode import checker_in_place
 from .patches import Patch, Undo, wrap
-from .steps import STEPS
+from .steps import STEP
 
 _waiting: WeakKeyDictionary[GradScaler, list[Fault]] = WeakKeyDictionary()
 
@@ -28,7 +27,7 @@ def _checked_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.is_enabled():
             return original(self, outputs)
-        for step in STEPS.get(get_ident(), ()):
+        if step := STEP.get():
             step.screens.on_scale(self, outputs)
         policy = current()
         if not policy.checking:

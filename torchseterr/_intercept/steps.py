@@ -1,6 +1,8 @@
-"""The guarded steps that are running, which are told of backward passes, scalers and updates."""
+"""The guarded step that is running, which is told of backward passes, scalers and updates."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import cache
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -13,7 +15,6 @@ from torch.optim.optimizer import (
 )
 
 from .._torch_private import never_compiled
-from .patches import Patch
 
 
 class Listener(Protocol):
@@ -22,14 +23,18 @@ class Listener(Protocol):
 
 
 class Step(Protocol):
+    thread: int
+
     @property
     def screens(self) -> Listener: ...
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]: ...
     def after_step(self, optimizer: Optimizer) -> None: ...
 
 
-#: By thread, outermost first. Not a context variable, which Dynamo could not trace.
-STEPS: dict[int, tuple[Step, ...]] = {}
+#: The innermost.
+STEP: ContextVar[Step | None] = ContextVar("torchseterr step", default=None)
+#: Those of all threads, innermost first. Unlike a context variable, Dynamo can trace it.
+STEPS: list[Step] = []
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -37,8 +42,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return None
     if is_dynamo_compiling():  # a step may be compiled as a whole
         return _before_compiled_step(optimizer, args, kwargs)
-    for step in STEPS.get(get_ident(), ()):
-        args, kwargs = step.before_step(optimizer, args, kwargs)
+    for step in STEPS[:]:
+        if step.thread == get_ident():
+            args, kwargs = step.before_step(optimizer, args, kwargs)
     return args, kwargs
 
 
@@ -48,17 +54,21 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if is_dynamo_compiling():
         _after_compiled_step(optimizer, args, kwargs)
         return
-    for step in STEPS.get(get_ident(), ()):
-        step.after_step(optimizer)
+    for step in STEPS[:]:
+        if step.thread == get_ident():
+            step.after_step(optimizer)
 
 
 _before_compiled_step, _after_compiled_step = map(never_compiled, (_before_step, _after_step))
+after_compiled_backward = never_compiled(lambda step, roots: step.screens.after_backward(roots))
 
-#: Global hooks also see an optimizer that was not given, or is inside a wrapper. They stay between
-#: steps: torch loops over their dictionary, and adding one would fail another thread's update.
-STEP_HOOKS = Patch(
-    lambda: [
-        register_optimizer_step_pre_hook(_before_step).remove,
-        register_optimizer_step_post_hook(_after_step).remove,
-    ]
-)
+
+@cache
+def hook_optimizers() -> None:
+    """Global hooks also see an optimizer that was not given, or is inside a wrapper.
+
+    They stay for good: torch loops over their dictionary, so a change to it, from another thread
+    or the garbage collector, could fail an update.
+    """
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

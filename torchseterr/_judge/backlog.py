@@ -85,11 +85,12 @@ def value_of(slot: Slot | None, name: str, place: int | str = 0) -> Value | None
     if slot is None:
         return None
     if slot.value is None:
-        numbers = slot.stand_in()
+        numbers, old = slot.stand_in(), slot.same
         slot.value = Value(
             name, numbers, numbers, tuple(slot.shape), str(slot.device), stand_in=True
         )
-        slot.value.mark(dict.fromkeys([*slot.origins, *_left_before(slot)], slot.value.bad))
+        found = dict.fromkeys([*slot.origins, *_left_before(slot)], slot.value.bad)
+        slot.value.mark(found | (marks.read(old.value.home) if old and old.value else {}))
     return replace(slot.value, name=name, place=place)
 
 

@@ -28,6 +28,9 @@ def carried(call: Call, result: Value, masks: dict[Value, Tensor], origin: Origi
     """The elements of the result that are copies of the masked ones."""
     if call.aligned:
         return next(iter(masks.values())).to(result.raw.device)
+    if result.stand_in and call.op.kind is Kind.CAST and not call.op.writes:
+        if not any(is_inexact(value.dtype) for value in masks):  # garbage, which a cast keeps
+            return ~result.nowhere
     all_the_bad = origin is not None and all(
         torch.equal(masks[value], value.bad) if value in masks else value.finite
         for value in call.operands

@@ -166,6 +166,9 @@ EXACT_NEAR_ZERO = BOUNDED | _words("""
     add sub neg abs sum cumsum dropout ceil floor round trunc sign sqrt
 """)
 
+#: Elementwise, and exactly zero where all their tensors are.
+ZERO_AT_ZERO = _words("mul div addcmul addcdiv lerp pow square tanh silu gelu leaky_relu")
+
 #: Losses whose names do not end in `_loss`.
 LOSSES = _words("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")
 

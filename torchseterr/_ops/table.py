@@ -32,6 +32,7 @@ class Kind(Enum):
 
 
 # How the mode treats a call when nothing is special: plain numbers, for the hot path.
+# They are in order of need: from NOTE on a call gets a note, and from FILL on, a glance.
 PASS, PASS_UNLESS_MARKED, NOTE, JOIN, CONVERT, FILL, SCREEN, RESOLVE, IN_FULL = range(9)
 
 _LANES = {

@@ -27,6 +27,8 @@ class Slot:
     home: "ref[UntypedStorage] | None" = None
     #: The slot that last wrote to its storage, whose bad values these may be.
     parent: "Slot | None" = None
+    #: An earlier slot of these very elements, whose marks they have.
+    same: "Slot | None" = None
     #: Scalars on the device, until they are read; then numbers.
     pending: tuple[Tensor, ...] = ()
     bounds: tuple[float, float] = (0, 0)
@@ -85,29 +87,25 @@ class Buffer:
             values.is_contiguous() or all(values.stride())
         )
         view = dtype if whole else (values.storage_offset(), values.shape, values.stride())
-        parent = None
+        parent = same = None
         if views:
             known, seen = views.get(view, (None, -1))
             if known and not written and seen == now:
-                if ranged and not known.pending:
-                    self._measure(known, values)
-                return known
+                if not ranged:  # a range is a verdict, and bit operations or numpy can outdate it
+                    return known
+                same = known.same or known
             parent = None if written and whole else next(iter(views.values()))[0]
             if written:
                 views.clear()
-        slot = Slot(dtype, values.shape, values.device, home, parent)
+        slot = Slot(dtype, values.shape, values.device, home, parent, same)
         if type(tensor) is Parameter and not (written or ranged):
             slot.parameter = values.detach()
-        elif ranged or dtype in FLOATS or is_inexact(dtype):
-            self._measure(slot, values)
+        elif (ranged or dtype in FLOATS or is_inexact(dtype)) and values.numel():
+            slot.pending = torch.aminmax(values.detach() if dtype in FLOATS else _real(values))
+            self.devices.add(slot.device)
         views[view] = slot, now
         self.slots.append(slot)
         return slot
-
-    def _measure(self, slot: Slot, values: Tensor) -> None:
-        if values.numel():
-            slot.pending = torch.aminmax(values.detach() if slot.dtype in FLOATS else _real(values))
-            self.devices.add(slot.device)
 
     def flag(self, condition: Tensor) -> Flag:
         """Whether any element is true."""

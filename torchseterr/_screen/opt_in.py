@@ -27,12 +27,13 @@ def needs_second_look(
     if op.kind not in (Kind.ARITHMETIC, Kind.CAST):
         return False
     if actions["precision"] != "ignore" and op.kind is Kind.ARITHMETIC and not op.elementwise:
-        return any(result.dtype in FLOATS for result in results)
+        if any(result.dtype in FLOATS for result in results):
+            return True
     if actions["under"] == "ignore" or op.key in rows.EXACT_NEAR_ZERO:
         return False
     if not any(map(has_tiny_values, results)):
         return False
-    if not op.elementwise or op.may_draw or op.foreach or len(results) != 1:
+    if op.key not in rows.ZERO_AT_ZERO or op.foreach or len(results) != 1:
         return True
     operands = [saved[id(t)].values if id(t) in saved else t for t in operands_of(args, kwargs)]
     return not _zeros_explain(op, operands, results[0])
