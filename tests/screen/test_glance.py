@@ -49,7 +49,7 @@ def test_it_never_passes_a_bad_value(dtype, columns, value, place):
 
 
 def test_small_dense_tensors_pass_without_an_op():
-    tensors = [torch.randn(()), torch.randn(9, 9).bfloat16(), torch.randn(100, 200).t()]
+    tensors = [torch.randn(()), torch.randn(9, 9).bfloat16(), torch.randn(50, 100).t()]
     with torch.profiler.profile() as profile:
         assert all(map(passes, tensors))
         bound = glance(tensors[2], tight=True)

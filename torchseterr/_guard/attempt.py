@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._actions import collecting
@@ -73,6 +74,7 @@ class Attempt:
         self.checking = _CHECKING[keep_calls]
         self.faults: list[Fault] = []
         self.thread = threading.get_ident()
+        self.voters = _voters(snapshot) if is_distributed() else None
 
     def run(self, step: Callable[[], Any]) -> None:
         if current().checking:
@@ -102,7 +104,7 @@ class Attempt:
         """Distributions, losses and samplers raise on a NaN before any screen can see it."""
         if self.faults:
             self.named = True
-        elif self.checked or isinstance(error, torch.OutOfMemoryError) or self._has_voters():
+        elif self.checked or isinstance(error, torch.OutOfMemoryError) or self.voters:
             raise error
         else:
             self.error, self.suspected = error, True
@@ -169,8 +171,10 @@ class Attempt:
     def _decide(self, bad: list[Summary]) -> None:
         """Every rank comes here at the same points, and stops or goes on with the others."""
         self.stops += 1
+        if not (bad or self.faults or self.voters or self.first):
+            return
         self.named, suspected = bool(self.faults), bool(bad)
-        if self._has_voters():
+        if self.voters:
             self.named, suspected = self._on_any_rank(self.named, suspected)
         if self.first and self.stops == self.first.stops and not self.named:
             if self.first.error:
@@ -182,18 +186,21 @@ class Attempt:
             self.bad = bad
             raise _Stop(self)
 
-    def _has_voters(self) -> bool:
-        """Whether several ranks train together."""
-        return (self.snapshot.ddp is not None or self.snapshot.sharded) and is_distributed()
-
     def _on_any_rank(self, *flags: bool) -> list[bool]:
-        ddp = self.snapshot.ddp
         with unobserved():
-            votes = torch.tensor(
-                flags, dtype=torch.int32, device=self.snapshot.parameters[0].device
-            )
-            torch.distributed.all_reduce(votes, group=None if ddp is None else ddp.process_group)
+            device = self.snapshot.parameters[0][0].device
+            votes = torch.tensor(flags, dtype=torch.int32, device=device)
+            torch.distributed.all_reduce(votes, group=self.voters)
             return [bool(vote) for vote in votes.tolist()]
+
+
+def _voters(snapshot: Snapshot) -> Any:
+    """The process group whose ranks train together, if there is one."""
+    for module in snapshot.modules:
+        if isinstance(module, DistributedDataParallel):
+            return module.process_group
+    sharded = any(hasattr(each, "device_mesh") for each, _, _ in snapshot.parameters)
+    return torch.distributed.group.WORLD if sharded else None
 
 
 # Inside a compiled step, Dynamo would take each of these for a function to compile.

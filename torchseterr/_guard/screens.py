@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from .state import Snapshot, State, trained_by
 #: Below this norm, no square or sum in torch's optimizers can overflow float32.
 _MODEST = 1e15
 _BUILT_IN = {module.__name__ for module, _ in functional_forms()}
+_first = itemgetter(0)
 
 
 class Screens:
@@ -61,7 +63,7 @@ class Screens:
         if not self.scaled:
             self._add_losses(roots)
         self.screened, self.backward_at = len(self.snapshot.parameters), calling_point(1)
-        self._screen_gradients(self.snapshot.parameters)
+        self._screen_gradients(map(_first, self.snapshot.parameters))
 
     def before_update(self, optimizer: Optimizer, point: Point | None) -> list[Summary]:
         """What is bad, if anything."""
@@ -108,7 +110,7 @@ class Screens:
             if isinstance(root, Tensor) and root.numel() == 1:
                 self.losses.append(root)
 
-    def _screen_gradients(self, parameters: Sequence[Tensor]) -> None:
+    def _screen_gradients(self, parameters: Iterable[Tensor]) -> None:
         rest = []
         for parameter in parameters:
             if (grad := parameter.grad) is not None and not glance(grad, True) < _MODEST:

@@ -3,19 +3,22 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn import Module, Parameter
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from .._torch_private import buffers_of, scaler_snapshot, tables_of, version
 from .batch import Undo, copy_of, keep_batch, put_back
 from .streams import random_state, set_random_state
+
+_is_something = partial(is_not, None)
 
 
 class State:
@@ -37,27 +40,36 @@ class State:
 class Snapshot:
     """Taken before every step, so it copies no parameter and no optimizer state."""
 
-    ddp: DistributedDataParallel | None = None
-    sharded = False
-
     def __init__(self, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.random = random_state()
-        self.modules = list(state.models)
+        self.modules = modules = state.models.copy()
         self.modes: list[bool] = []
         #: Each buffer's module, name, tensor and old value.
         self.buffers: list[tuple[Module, str, Tensor, Tensor]] = []
-        self.parameters: list[Tensor] = []
-        self.had_grad: list[bool] = []
-        self.versions: list[int] = []
         #: By id: each one, its settings, and whether it had any state.
         self.optimizers: dict[int, tuple[Optimizer, list[dict[str, Any]], bool]] = {}
         self.undo: list[Undo] = []
         self.scalers: list[GradScaler] = []
-        self._seen = seen = {id(None), *map(id, state.models)}
-        found = self._walk_modules()
+        seen: set[int] = set()
+        found: list[Tensor] = []
+        for module in modules:  # which grows: this is several times faster than `modules()`
+            children, parameters, buffers, training = tables_of(module)
+            self.modes.append(training)
+            if children and id(module) not in seen:
+                seen.add(id(module))
+                modules += filter(_is_something, children.values())
+            if parameters:
+                found += parameters.values()
+            if buffers:
+                self._keep_buffers(module, buffers)
         for optimizer in state.optimizers:
             found += self._keep_settings(optimizer)
-        self._add_parameters(found)
+        #: Each one, whether it had a gradient, and its version.
+        self.parameters = [
+            (each, each.grad is not None, version(each))
+            for each in dict(zip(map(id, found), found)).values()  # noqa: B905
+            if each is not None
+        ]
         for each in state.others:
             self.include(each)
         for each in (*args, *kwargs.values()) if kwargs else args:
@@ -66,45 +78,20 @@ class Snapshot:
     def adopt(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer that is about to step trains the model. If so, it is included."""
         if id(optimizer) not in self.optimizers:
-            trained = trained_by([optimizer])
-            if self.modules and set(map(id, self.parameters)).isdisjoint(map(id, trained)):
+            trained, known = trained_by([optimizer]), {id(each) for each, _, _ in self.parameters}
+            new = [each for each in trained if id(each) not in known]
+            if self.modules and len(new) == len(trained):
                 return False
             if not any(isinstance(each, Parameter) for each in trained):
                 return False
-            known, self._seen = len(self.parameters), set(map(id, self.parameters))
-            self._add_parameters(self._keep_settings(optimizer))
-            self.had_grad[known:] = [False] * (len(self.parameters) - known)  # it is this step's
+            self._keep_settings(optimizer)
+            self.parameters += [(each, False, version(each)) for each in new]
         return True
 
-    def _walk_modules(self) -> list[Tensor]:
-        """Returns their parameters. This is several times faster than `modules()`."""
-        found: list[Tensor] = []
-        for module in self.modules:  # which grows
-            children, parameters, buffers, training = tables_of(module)
-            self.modes.append(training)
-            if children:
-                if self.ddp is None and isinstance(module, DistributedDataParallel):
-                    self.ddp = module
-                for child in children.values():
-                    if id(child) not in self._seen:
-                        self._seen.add(id(child))
-                        self.modules.append(child)
-            if parameters:
-                found += parameters.values()
-            for name, buffer in buffers.items() if buffers else ():
-                if buffer is not None and not is_lazy(buffer):
-                    self.buffers.append((module, name, buffer, copy_of(buffer)))
-        return found
-
-    def _add_parameters(self, found: list[Tensor]) -> None:
-        for parameter in found:
-            if id(parameter) not in self._seen:
-                self._seen.add(id(parameter))
-                self.parameters.append(parameter)
-                self.had_grad.append(parameter.grad is not None)
-                self.versions.append(version(parameter))
-                if type(parameter) is not Parameter and hasattr(parameter, "device_mesh"):
-                    self.sharded = True
+    def _keep_buffers(self, module: Module, buffers: dict[str, Tensor | None]) -> None:
+        for name, buffer in buffers.items():
+            if buffer is not None and not is_lazy(buffer):
+                self.buffers.append((module, name, buffer, copy_of(buffer)))
 
     def _keep_settings(self, optimizer: Optimizer) -> list[Tensor]:
         """Returns its parameters."""
@@ -120,8 +107,7 @@ class Snapshot:
     def changed_parameters(self, *, trained: bool = True) -> list[Tensor]:
         optimizers = () if trained else (each for each, _, _ in self.optimizers.values())
         left_out = set(map(id, trained_by(optimizers)))
-        pairs = zip(self.parameters, self.versions, strict=True)
-        return [p for p, old in pairs if version(p) != old and id(p) not in left_out]
+        return [p for p, _, old in self.parameters if version(p) != old and id(p) not in left_out]
 
     @contextmanager
     def preserving(self, tensors: list[Tensor]) -> Iterator[None]:
@@ -152,7 +138,7 @@ class Snapshot:
             buffers_of(module)[name] = buffer
             put_back(buffer, old)
         # A step starts from no gradients, whether it clears them first or the one before did.
-        for parameter, had_grad in zip(self.parameters, self.had_grad, strict=True):
+        for parameter, had_grad, _ in self.parameters:
             if had_grad and parameter.grad is not None:
                 parameter.grad.detach().zero_()
             else:

@@ -16,6 +16,7 @@ from .holds import HELD
 from .masks import first_index
 from .value import Value, symptom
 
+_CAN_DISTRIBUTE = torch.distributed.is_available()
 _STEP_WRAPPER = os.path.join("torch", "optim", "optimizer.py")
 
 
@@ -62,7 +63,7 @@ def located(result: Value, mask: Tensor) -> dict[str, Any]:
 
 
 def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _CAN_DISTRIBUTE and torch.distributed.is_initialized()
 
 
 def own_rank() -> int | None:
