@@ -50,17 +50,6 @@ class _Stop(BaseException):
 class Attempt:
     """`first` is the attempt that this one replays. `checked`: every call is checked."""
 
-    #: On any rank: a check named a fault; a screen found something; nothing was found again.
-    named = suspected = vanished = False
-    #: What the screens found on this rank.
-    bad: Sequence[Summary] = ()
-    updates = stops = 0
-    finished = False
-    returned: Any = None
-    error: Exception | None = None
-    _scopes: ExitStack | None = None
-    _hidden: list[tuple[Any, Any]] | None = None
-
     def __init__(
         self,
         state: State,
@@ -75,6 +64,16 @@ class Attempt:
         self.faults: list[Fault] = []
         self.thread = threading.get_ident()
         self.voters = _voters(snapshot) if is_distributed() else None
+        #: On any rank: a check named a fault; a screen found something; nothing was found again.
+        self.named = self.suspected = self.vanished = False
+        #: What the screens found on this rank.
+        self.bad: Sequence[Summary] = ()
+        self.updates = self.stops = 0
+        self.finished = False
+        self.returned: Any = None
+        self.error: Exception | None = None
+        self._scopes: ExitStack | None = None
+        self._hidden: list[tuple[Any, Any]] | None = None
 
     def run(self, step: Callable[[], Any]) -> None:
         if current().checking:
@@ -132,6 +131,11 @@ class Attempt:
         if not callable(closure):
             self._before_update(optimizer, calling_point(1))
             return args, kwargs
+        if len(args) > 1:
+            return (args[0], self._guarded(closure, optimizer), *args[2:]), kwargs
+        return args, kwargs | {"closure": self._guarded(closure, optimizer)}
+
+    def _guarded(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
         evaluations = 0
 
         @wraps(closure)
@@ -143,9 +147,7 @@ class Attempt:
             evaluations += 1
             return loss
 
-        if len(args) > 1:
-            return (args[0], guarded_closure, *args[2:]), kwargs
-        return args, kwargs | {"closure": guarded_closure}
+        return guarded_closure
 
     def _before_update(
         self, optimizer: Optimizer, point: Point | None, again: bool = False

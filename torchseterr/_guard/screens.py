@@ -36,15 +36,6 @@ _first = itemgetter(0)
 
 
 class Screens:
-    scaled = buffers_seen = False
-    #: A gradient is float16, huge or open to a hook, so an update from it could fail.
-    risky = False
-    #: The last backward pass, and how many parameters were known then.
-    backward_at: Point | None = None
-    screened = 0
-    #: The last loss that was found finite, and its version: steps tend to return it.
-    passed: tuple[Any, int] = None, 0
-
     def __init__(self, state: State, snapshot: Snapshot) -> None:
         self.state, self.snapshot = state, snapshot
         self.losses: list[Tensor] = []
@@ -52,6 +43,14 @@ class Screens:
         self.owners: list[Tensor] = []
         self.norms: list[Tensor] = []
         self.overflowed: list[Summary] = []
+        self.scaled = self.buffers_seen = False
+        #: A gradient is float16, huge or open to a hook, so an update from it could fail.
+        self.risky = False
+        #: The last backward pass, and how many parameters were known then.
+        self.backward_at: Point | None = None
+        self.screened = 0
+        #: The last loss that was found finite, and its version: steps tend to return it.
+        self.passed: tuple[Any, int] = None, 0
 
     def on_scale(self, scaler: Any, outputs: Any) -> None:
         self.snapshot.include(scaler)
