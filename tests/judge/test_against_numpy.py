@@ -119,3 +119,14 @@ def test_a_cast_is_out_of_range_as_python_sees_it(target, value):
     with events() as found:
         torch.tensor([value], dtype=torch.float64).to(target)
     assert bool(found) != (torch.iinfo(target).min <= int(value) <= torch.iinfo(target).max)
+
+
+def test_a_number_that_torch_refuses_gets_torchs_own_error():
+    def message():
+        with pytest.raises((OverflowError, RuntimeError)) as caught:
+            torch.tensor(1).add_(10**400)
+        return repr(caught.value)
+
+    with events():
+        checked = message()
+    assert checked == message()

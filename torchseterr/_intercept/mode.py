@@ -22,7 +22,7 @@ from .._ops.table import (
     describe,
 )
 from .._policy.scopes import SCOPE
-from .._screen.calls import is_clear
+from .._screen.calls import is_clear, is_safe_count
 from .._screen.glance import glance
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
@@ -69,6 +69,8 @@ class Checker(TorchFunctionMode):
             if lane == RESOLVE:
                 op = op.resolve(args, kwargs or _NONE)
                 lane = op.lane
+            if lane == IN_FULL and is_safe_count(op, args, kwargs or _NONE):
+                return func(*args)
             if (
                 lane == IN_FULL
                 or forward_ad._current_level >= 0

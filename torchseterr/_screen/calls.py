@@ -41,6 +41,16 @@ def is_clear(op: Op, args: Args, kwargs: Kwargs, result: Tensor) -> bool:
         return lane != SCREEN and not is_suspect(op, args, kwargs, [result], _NONE)
 
 
+def is_safe_count(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Asked before a call: whether it is an integer update in place that cannot wrap around."""
+    if not (op.elementwise and op.repeatable and op.writes and args) or op.foreach or kwargs:
+        return False
+    if type(args[0]) is not Tensor or is_jit_tracing() or dispatch_mode_count():
+        return False
+    with no_torch_function():
+        return args[0].dtype in INTEGERS and not _may_wrap(op, args, kwargs, args[0], _NONE)
+
+
 def is_suspect(
     op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], saved: dict[int, Saved]
 ) -> bool:
@@ -74,7 +84,7 @@ def _may_wrap(op: Op, args: Args, kwargs: Kwargs, result: Tensor, saved: dict[in
     bound = 1.0 if dtype.is_signed and op.key not in rows.EXPONENTIAL else math.inf
     for value in values:
         if type(value) is int:
-            bound *= abs(value) + 1
+            bound *= min(abs(value), 2**64) + 1  # a float cannot hold every int
         elif isinstance(value, Tensor) and bound < math.inf:
             old = saved[id(value)].values if id(value) in saved else value
             if old is not None and old.dtype in INTEGERS:
