@@ -29,9 +29,10 @@ DEFERRED = partial(errstate, all="raise", deferred=True)
 def compare(title, workload, scopes, options, guarded=False, device="cpu"):
     variants = {name: (scope, workload.step) for name, scope in {"": nullcontext, **scopes}.items()}
     if guarded and workload.optimizer:
-        step = guard(workload.model, workload.optimizer)(lambda *batch: workload.step())
-        variants["guard"] = nullcontext, step
+        decorate = guard(workload.model, workload.optimizer)
+        variants["guard"] = nullcontext, decorate(workload.step)
         if workload.batch:
+            step = decorate(lambda *batch: workload.step())
             variants["guard, with a batch to keep"] = nullcontext, partial(step, *workload.batch)
     print_ratios(title, best_times(variants, options.seconds, device))
 
