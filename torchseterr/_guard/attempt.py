@@ -87,8 +87,7 @@ class Attempt:
                     self._start_checking()
                 self.returned, self.finished = step(), True
             finally:
-                if self._scopes:
-                    self._stop_checking()
+                self._stop_checking()
             self._decide(self.screens.at_end(self.returned))
         except _Stop as stop:
             if stop.args[0] is not self:  # but a guard around this one
@@ -121,8 +120,8 @@ class Attempt:
 
     def _stop_checking(self) -> None:
         scopes, self._scopes = self._scopes, None
-        assert scopes
-        scopes.close()
+        if scopes:
+            scopes.close()
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if not self.snapshot.adopt(optimizer):
@@ -163,7 +162,7 @@ class Attempt:
     def after_step(self, optimizer: Optimizer) -> None:
         if not self.snapshot.adopt(optimizer):
             return
-        if self._scopes and not self.checked:
+        if not self.checked:
             self._stop_checking()
         for parameter, grad in self._hidden or ():
             parameter.grad = grad

@@ -9,6 +9,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from .._screen.saving import copy_of
+
 Undo = Callable[[], object]
 
 
@@ -17,10 +19,6 @@ def is_record(value: object) -> bool:
     if isinstance(value, type | Tensor | torch.nn.Module) or not hasattr(value, "__dict__"):
         return False
     return dataclasses.is_dataclass(value) or callable(getattr(type(value), "to", None))
-
-
-def copy_of(tensor: Tensor) -> Tensor:
-    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def put_back(tensor: Tensor, old: Tensor) -> None:

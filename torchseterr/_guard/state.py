@@ -14,8 +14,9 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from .._screen.saving import copy_of
 from .._torch_private import buffers_of, scaler_snapshot, tables_of, version
-from .batch import Undo, copy_of, keep_batch, put_back
+from .batch import Undo, keep_batch, put_back
 from .streams import random_state, set_random_state
 
 _is_something = partial(is_not, None)

@@ -19,10 +19,10 @@ from .._ops import poles, rows
 from .._ops.arguments import (
     Args,
     Kwargs,
-    map_leaves,
+    map_arguments,
     operands_of,
+    parts_of,
     results_of,
-    split_foreach,
     tensors_in,
     written_by,
 )
@@ -76,18 +76,13 @@ class Waiting:
             if self.parts is None:
                 watched = op.kind not in _UNWATCHED or self._has_copied(results)
                 self.parts = self._screen_operands() if watched else []
-            if op.foreach:
-                shares = split_foreach(self.args, self.kwargs, returned)
-                for part, (args, kwargs, share) in zip(self.parts, shares, strict=False):
-                    part.finish(args, kwargs, share, note)
-            elif self.parts:
-                self.parts[0].finish(self.args, self.kwargs, returned, note)
+            shares = parts_of(op, self.args, self.kwargs, returned) if self.parts else ()
+            for part, (args, kwargs, share) in zip(self.parts, shares, strict=False):
+                part.finish(args, kwargs, share, note)
         return self.backlog.drain() if self.backlog.is_full else []
 
     def _screen_operands(self) -> "list[_Part]":
-        if not self.op.foreach:
-            return [_Part(self, self.args, self.kwargs, self.written)]
-        shares = split_foreach(self.args, self.kwargs, None)
+        shares = parts_of(self.op, self.args, self.kwargs, None)
         return [_Part(self, a, k, written_by(self.op, a, k)) for a, k, _ in shares]
 
     def _has_copied(self, results: list[Tensor]) -> bool:
@@ -116,13 +111,13 @@ class _Part:
             self.flags["divide"] = pole
         if op.kind is Kind.CAST:
             args, kwargs = with_source_tensor(op, args, kwargs)
-        self.args = list(map(self._with_slots, args))
-        self.kwargs = kwargs and {k: self._with_slots(v) for k, v in kwargs.items() if k != "out"}
+        given = {key: value for key, value in kwargs.items() if key != "out"}
+        self.args, self.kwargs = map_arguments(self._slot_for, args, given)
 
-    def _with_slots(self, value: Any) -> Any:
-        """A slot for each tensor, or `None` if its values cannot matter."""
+    def _slot_for(self, value: Any) -> Any:
+        """A tensor's slot, or `None` if its values cannot matter."""
         if not isinstance(value, Tensor):
-            return map_leaves(self._with_slot, value) if type(value) in (list, tuple) else value
+            return value
         op, is_cast = self.op, self.op.kind is Kind.CAST
         if self.written and (op.key in rows.DRAWS or op.key in ("copy", "fill")):
             if any(value is tensor for tensor in self.written):
@@ -133,9 +128,6 @@ class _Part:
         if slot := self.backlog.screen(value, ranged):
             self.operands.append(slot)
         return slot
-
-    def _with_slot(self, leaf: Any) -> Any:
-        return self._with_slots(leaf) if isinstance(leaf, Tensor) else leaf
 
     def finish(self, args: Args, kwargs: Kwargs, returned: Any, note: Note | None) -> None:
         op, written, buffer = self.op, self.written, self.backlog.buffer

@@ -29,7 +29,7 @@ from .._site.modules import local_variable
 from .._site.site import here
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import is_building_a_graph, unobserved
-from .mode import place_checker
+from .mode import checker_in_place, place_checker
 from .patches import Patch, wrap
 
 # A bad value in a numerator shows in the parameter. One in a denominator may not.
@@ -117,11 +117,8 @@ def _unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
         # Zeroing a gradient ends its marks, so with any about, it has to be seen.
         if is_dynamo_compiling() or marks.MARKED or current().defers:
             return original(*args, **kwargs)
-        checker = place_checker(None)
-        try:
+        with checker_in_place(None):
             return original(*args, **kwargs)
-        finally:
-            place_checker(checker)
 
     return bookkeeping
 

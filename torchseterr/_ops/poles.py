@@ -73,9 +73,11 @@ def known_from_numbers(key: str, inputs: Sequence[Any]) -> bool | None:
     rule, second = _RULES[key], inputs[1] if len(inputs) > 1 else None
     if rule is _always:
         return True
-    if type(second) in (int, float) and key in ("div", "floor_divide"):
+    if second is None or type(second) not in (int, float):
+        return None
+    if key in ("div", "floor_divide"):
         return bool(second == 0)
-    return False if rule is _power_pole and type(second) in (int, float) and second >= 0 else None  # type: ignore[operator]
+    return False if rule is _power_pole and second >= 0 else None
 
 
 def at_pole(key: str, inputs: Sequence[Any]) -> Tensor:

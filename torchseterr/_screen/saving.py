@@ -45,6 +45,10 @@ def storage_of(tensor: Tensor) -> int:
         return id(tensor)
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
+
+
 def _save(tensor: Tensor, by_range: bool) -> Saved:
     if not is_ordinary(tensor):
         with unobserved():
@@ -53,4 +57,4 @@ def _save(tensor: Tensor, by_range: bool) -> Saved:
     large = by_range and tensor.dtype in FLOATS and tensor.numel() > _SMALL
     if large and magnitude(tensor) < min(0.99 * limits(tensor.dtype)[1], 1e9):  # below any mask
         return Saved(None)
-    return Saved((tensor.detach() if tensor.requires_grad else tensor).clone())
+    return Saved(copy_of(tensor))
