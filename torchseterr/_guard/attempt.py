@@ -87,7 +87,8 @@ class Attempt:
                     self._start_checking()
                 self.returned, self.finished = step(), True
             finally:
-                self._stop_checking()
+                if self._scopes:
+                    self._stop_checking()
             self._decide(self.screens.at_end(self.returned))
         except _Stop as stop:
             if stop.args[0] is not self:  # but a guard around this one
@@ -120,8 +121,8 @@ class Attempt:
 
     def _stop_checking(self) -> None:
         scopes, self._scopes = self._scopes, None
-        if scopes:
-            scopes.close()
+        assert scopes
+        scopes.close()
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if not self.snapshot.adopt(optimizer):
@@ -162,7 +163,7 @@ class Attempt:
     def after_step(self, optimizer: Optimizer) -> None:
         if not self.snapshot.adopt(optimizer):
             return
-        if not self.checked:
+        if self._scopes and not self.checked:
             self._stop_checking()
         for parameter, grad in self._hidden or ():
             parameter.grad = grad
