@@ -1,6 +1,6 @@
 """Prints checked time over unchecked time.
 
-python benchmarks/run.py [core|peers|models|features|scaling|startup|gpu ...] [--seconds N]
+python benchmarks/run.py [core|peers|models|features|scaling|startup ...] [--seconds N]
 """
 
 import argparse
@@ -161,38 +161,16 @@ print(time.perf_counter() - start, time.perf_counter() - middle)
 """
 
 
-def gpu(options):
-    """With `--device cpu`, the same code at sizes that a CPU can finish."""
-    device, real = options.device, options.device != "cpu"
-    common = {"device": device, "autocast": torch.bfloat16}
-    builders = {
-        "GPT-2 small": partial(
-            workloads.gpt, 12, 768, 50257, (8, 1024) if real else (1, 16), **common
-        ),
-        "ResNet-50": partial(
-            workloads.resnet, 50, (128, 3, 224, 224) if real else (2, 3, 64, 64), **common
-        ),
-    }
-    for name, build in builders.items():
-        workload = build()
-        hooks = partial(peers.hooks_and_detect_anomaly, workload.model)
-        scopes = {"deferred": DEFERRED, "all=raise": RAISE, "hooks + detect_anomaly": hooks}
-        compare(f"{name} on {device}", workload, scopes, options, guarded=True, device=device)
-
-
-SUITES = {f.__name__.strip("_"): f for f in (core, peers_, models, features, scaling, startup, gpu)}
+SUITES = {f.__name__.strip("_"): f for f in (core, peers_, models, features, scaling, startup)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), default=["core", "peers"])
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
     parser.add_argument("--only", default="", help="part of a workload's name")
-    parser.add_argument("--device", default="cuda", help="for the gpu suite")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"no suite {', '.join(unknown)}; the suites are {', '.join(SUITES)}")
-    if "gpu" in options.suites and options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("CUDA is not available; try --device cpu")
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", category=UserWarning)
     for suite in options.suites:

@@ -20,14 +20,12 @@ class Fault:
     phase: str
     #: Words that its `why` must have.
     why: str | None
-    #: What deferred checking, which sees only ranges, calls it; `None` if it cannot see it.
-    deferred: str | None
 
 
-def fault(category, phase="forward", why=None, deferred="same"):
+def fault(category, phase="forward", why=None):
     def register(program):
         FAULTY.append(
-            Fault(program, category, phase, why, category if deferred == "same" else deferred)
+            Fault(program, category, phase, why)
         )
 
     return register
@@ -104,12 +102,12 @@ def random_draw():
     nn.init.normal_(torch.zeros(64, dtype=torch.float16), std=6e4)  # here
 
 
-@fault("over", deferred=None)
+@fault("over")
 def overflow_beside_a_mask():
     return half(-inf, -6e4) + half(0, -2e4)  # here
 
 
-@fault("over", deferred=None)
+@fault("over")
 def overflow_in_one_row_beside_a_masked_one():
     return half(-inf, 1, -4e4, -4e4).view(2, 2).sum(1)  # here
 
@@ -119,7 +117,7 @@ def overflow_upwards_beside_a_mask():
     return half(-inf, 6e4) + half(0, 2e4)  # here
 
 
-@fault("over", why="float32 the result is 3.04", deferred="invalid")
+@fault("over", why="float32 the result is 3.04")
 def mean_loss_whose_sum_overflows():
     log_probs = torch.full((4, 21, 350, 350), 1 / 21).log().half()
     return F.nll_loss(log_probs.cpu(), torch.zeros(4, 350, 350, dtype=torch.long).cpu())  # here
@@ -293,17 +291,17 @@ def cast_in_a_concatenation():
     return torch.cat([tensor([70_000]), half(1)]) + 1  # here
 
 
-@fault("over", deferred=None)
+@fault("over")
 def cast_of_a_fill_value():
     torch.zeros(2, dtype=torch.uint8).masked_fill(tensor([True, False]), -100)  # here
 
 
-@fault("over", deferred=None)
+@fault("over")
 def cast_of_sparse_values():
     torch.sparse_coo_tensor([[0]], tensor([1e6]), (1,), dtype=torch.float16)  # here
 
 
-@fault("invalid", deferred=None)
+@fault("invalid")
 def nan_summed_as_an_integer():
     tensor([nan, 1.0]).sum(dtype=torch.long)  # here
 
@@ -318,7 +316,7 @@ def an_operand_that_beta_ignores_excuses_nothing():
     torch.addmm(torch.full((1, 1), nan), tensor([[1e30]]), tensor([[1e30]]), beta=0)  # here
 
 
-@fault("divide", deferred="over")
+@fault("divide")
 def singular_system():
     torch.linalg.solve_triangular(tensor([[0.0]]), tensor([[1.0]]), upper=True)  # here
 
@@ -368,7 +366,7 @@ def jagged():
     ).log()  # here
 
 
-@fault("invalid", deferred=None)
+@fault("invalid")
 def quantized():
     torch.quantize_per_tensor(tensor([nan]), 0.1, 0, torch.qint8)  # here
 
@@ -387,7 +385,7 @@ def inverse(x: torch.Tensor) -> torch.Tensor:
     return 1 / x
 
 
-@fault("divide", deferred="over")
+@fault("divide")
 def library_op():
     return inverse(tensor([0.0, 2.0])) + 1  # here
 
@@ -397,7 +395,7 @@ def running_statistics():
     nn.BatchNorm1d(1).half()(half(-2e3, 2e3)[:, None])  # here
 
 
-@fault("divide", deferred=None)
+@fault("divide")
 def tangent():
     with forward_ad.dual_level():
         return forward_ad.make_dual(tensor([0.0]), tensor([1.0])).sqrt() * 2  # here

@@ -45,10 +45,9 @@ def assert_identical(actual, expected):
 
 
 def random_states():
-    return [
-        torch.get_rng_state(),
-        *(torch.cuda.get_rng_state_all() if torch.cuda.is_available() else ()),
-    ]
+    device = torch.get_default_device()
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *on_device]
 
 
 def assert_silent_and_unchanged(program, **settings):
@@ -64,9 +63,11 @@ def assert_silent_and_unchanged(program, **settings):
 def python(*arguments, cwd=None, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TORCHSETERR"} | variables
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
+    done = subprocess.run(
         command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=240
     )
+    assert "an error in torchseterr itself" not in done.stderr, done.stderr
+    return done
 
 
 def write_script(folder, source, name="script.py"):

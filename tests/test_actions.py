@@ -160,18 +160,18 @@ def test_a_handler_that_raises_leaves_checking_on(error):
     ],
 )
 @pytest.mark.filterwarnings("ignore")
-def test_an_interrupt_anywhere_in_the_judge_leaves_all_in_order(program):
+def test_an_interrupt_anywhere_in_a_verdict_leaves_all_in_order(program):
     def interrupt_at(count):
         def trace(frame, event, arg):
             nonlocal count
-            count -= "_judge" in frame.f_code.co_filename and frame.f_code.co_name != "traceless"
+            count -= frame.f_code.co_filename.startswith(torchseterr.__path__[0]) and frame.f_code.co_name != "traceless"
             if count == 0:
                 raise KeyboardInterrupt
 
         return trace
 
     previous, interrupted = sys.gettrace(), 0
-    for count in range(1, 120, 3):
+    for count in range(1, 600, 5):
         with events() as found:
             sys.settrace(interrupt_at(count))
             try:

@@ -16,7 +16,7 @@ _HOMES = {
     "NumericalError": "_event",
     "NumericalWarning": "_event",
     "guard": "_guard.step",
-    "load_bundle": "_guard.bundle",
+    "load_bundle": "_bundle.file",
     "record": "_record.recording",
     "nansafe": "_api",
 }
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from ._api import seterr as seterr
     from ._api import seterrallow as seterrallow
     from ._api import seterrcall as seterrcall
+    from ._bundle.file import load_bundle as load_bundle
     from ._event import Event as Event
     from ._event import NumericalError as NumericalError
     from ._event import NumericalWarning as NumericalWarning
-    from ._guard.bundle import load_bundle as load_bundle
     from ._guard.step import guard as guard
     from ._record.recording import record as record
 else:

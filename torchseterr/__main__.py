@@ -73,8 +73,8 @@ def _run(argv: list[str], options: argparse.Namespace) -> int:
         try:
             _execute(argv[0], is_module=options.module is not None)
         finally:
-            if install := sys.modules.get("torchseterr._intercept.install"):
-                install.settle()
+            if install := sys.modules.get("torchseterr._install.lifetime"):
+                install.report_held()
     except Exception as error:
         sys.excepthook(type(error), error.with_traceback(_own_part(error)), error.__traceback__)
         return 1
@@ -106,8 +106,8 @@ def _own_part(error: Exception) -> TracebackType | None:
 
 def _replay(path: Path) -> int:
     import_module("torch")
-    from ._guard.bundle import BundleError, load_bundle
-    from ._guard.replay import replay
+    from ._bundle.file import BundleError, load_bundle
+    from ._reproduce import replay
 
     try:
         bundle = load_bundle(path)

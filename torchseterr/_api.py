@@ -1,15 +1,18 @@
 """The interface that mirrors numpy's."""
 
+import os
 from typing import Any, TypedDict, cast
 
 from typing_extensions import Never, Unpack
 
-from ._categories import Action, expand
-from ._intercept.install import settle, synchronise, synchronise_default
+from ._backward.passes import join_running_pass
+from ._bundle.file import bundle_folder
+from ._categories import SWITCHES, Action, expand
+from ._install.lifetime import report_held, synchronise, synchronise_default
+from ._install.scoped import Scoped
 from ._policy import scopes
 from ._policy.allowlist import Entries, as_entries, compile_rules
 from ._policy.settings import Change, Handler
-from ._scoping import Scoped
 
 
 class Actions(TypedDict):
@@ -36,6 +39,10 @@ class Settings(TypedDict, total=False):
     call: Handler | None
     allow: Entries | None
     deferred: bool
+    every: int
+    skip: bool
+    bundle: str | os.PathLike[str] | None
+    lenient: bool
 
 
 def seterr(
@@ -77,6 +84,7 @@ def geterr() -> Actions:
     ...     geterr()["divide"], geterr()["nan"]
     ('warn', 'ignore')
     """
+    join_running_pass()
     synchronise()  # a thread that is older than the default takes it up here
     return cast(Actions, dict(scopes.current().actions))
 
@@ -129,7 +137,7 @@ def set_default(**settings: Unpack[Settings]) -> None:
     scopes.amend_default(change)
     synchronise_default()
     if was_checking and not scopes.current().checking:
-        settle()
+        report_held()
 
 
 class errstate(Scoped):
@@ -171,17 +179,24 @@ def _change(settings: Any) -> Change:
         handler = fields["handler"] = keywords.pop("call")
         if not (handler is None or callable(handler) or callable(getattr(handler, "write", None))):
             raise TypeError(f"a handler must be callable or have a write method, not {handler!r}")
-    if "deferred" in keywords:
-        deferred = fields["deferred"] = keywords.pop("deferred")
-        if not isinstance(deferred, bool):
-            raise TypeError(f"deferred must be True or False, not {deferred!r}")
+    for name in SWITCHES:
+        if name in keywords and not isinstance(fields.setdefault(name, keywords.pop(name)), bool):
+            raise TypeError(f"{name} must be True or False, not {fields[name]!r}")
+    if "every" in keywords:
+        every = fields["every"] = keywords.pop("every")
+        if type(every) is not int or every < 1:
+            raise ValueError(f"every must be a positive integer, not {every!r}")
+    if "bundle" in keywords:
+        bundle = keywords.pop("bundle")
+        fields["bundle"] = None if bundle is None else bundle_folder(bundle)
     rules = compile_rules(keywords.pop("allow", None))
     return Change(expand(keywords), fields, rules)
 
 
 def _amend(change: Change) -> None:
+    join_running_pass()
     was_checking = scopes.current().checking
     scopes.amend(change)
     synchronise()
     if was_checking and not scopes.current().checking:
-        settle()
+        report_held()

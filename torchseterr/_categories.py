@@ -9,6 +9,9 @@ Category = Literal["divide", "over", "under", "invalid", "nan", "inf", "sparse",
 ACTIONS: tuple[Action, ...] = get_args(Action)
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 OPT_IN = ("under", "precision")
+#: The settings beside the actions, the handler and the allowlist.
+SWITCHES = ("deferred", "skip", "lenient")
+OPTIONS = (*SWITCHES, "every", "bundle")
 
 KINDS = {
     "divide": "divide by zero",
@@ -32,7 +35,7 @@ def expand(keywords: Mapping[str, object]) -> dict[str, Action]:
     """The categories that `keywords` set: a keyword beats its umbrella, which beats `all`."""
     given: dict[str, Action] = {}
     for name, action in keywords.items():
-        if name in ("allow", "call", "deferred"):
+        if name in ("allow", "call", *OPTIONS):
             raise TypeError(f"seterr takes only categories: give {name}= to errstate instead")
         if name != "all" and name not in CATEGORIES:
             raise TypeError(

@@ -77,6 +77,8 @@ class Event:
     values: str | None = None
     #: A caveat about the finding itself.
     note: str | None = None
+    #: The optimizer update that this work leads to or is, from 1; `None` before any is seen.
+    step: int | None = None
 
     @property
     def kind(self) -> str:
@@ -95,6 +97,9 @@ class Event:
     def location(self) -> str:
         return f"{os.path.basename(self.filename)}:{self.lineno}"
 
+    def with_notes(self, *notes: str | None) -> "Event":
+        return replace(self, note="; ".join(filter(None, [self.note, *notes])))
+
     def __str__(self) -> str:
         lines = [(self.filename, self.lineno), *filter(None, [self.caller])]
         places = [f"{os.path.basename(name)}:{lineno}" for name, lineno in lines]
@@ -105,6 +110,7 @@ class Event:
         if self.module is not None:
             type_name = f" ({self.module_type})" if self.module_type else ""
             rows.append(("module", (self.module or "the outermost") + type_name))
+        rows.append(("step", f"{self.step:,}" if self.step else None))
         rows.append(("result", self._result_row()))
         rows += [(operand.name, str(operand)) for operand in self.operands]
         rows += [("values", self.values), ("why", self.why), ("try", self.advice)]

@@ -1,4 +1,10 @@
-"""`pytest --torchseterr=raise`, the `torchseterr` ini option and `@pytest.mark.errstate(...)`."""
+"""`pytest --torchseterr=raise`, the `torchseterr` ini option and `@pytest.mark.errstate(...)`.
+
+pytest loads this wherever the package is installed, used or not. So it has to work with old
+versions too: pluggy 1.0 has only the wrappers that are sent an outcome, `hookwrapper=True`.
+"""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Generator
@@ -38,40 +44,47 @@ class _Checking:
         self.counts: Counter[str] = Counter()
         self.first_test: dict[str, str] = {}
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, None]:
         self.item = item if self.settings or item.get_closest_marker("errstate") else None
         if self.item and self.session is None:
             self._start()
-        return (yield)
+        yield
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
         if fixturedef.scope == "function":
             self._enter()
-        return (yield)
+        yield
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
         if not (self.settings or item.get_closest_marker("errstate")):
-            return (yield)
+            yield
+            return
         from . import errstate
-        from ._policy.scopes import current
 
         self._enter()
-        with errstate(deferred=current().deferred):  # so that what is still held fails the test
-            return (yield)
+        outcome = None
+        try:
+            with errstate():  # so that what is still held fails the test
+                outcome = yield
+                outcome.get_result()
+        except BaseException as error:
+            if outcome is None:
+                raise
+            if not outcome.excinfo or outcome.excinfo[1] is not error:
+                _fail(outcome, error)
 
     def pytest_unconfigure(self) -> None:
         if self.session:
             self.session.close()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        report = yield
-        if self.sites:  # on the report, which also crosses xdist
-            report.torchseterr, self.sites = self.sites, []
-        return report
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if self.sites and not outcome.excinfo:  # on the report, which also crosses xdist
+            outcome.get_result().torchseterr, self.sites = self.sites, []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for site in getattr(report, "torchseterr", ()):
@@ -87,7 +100,7 @@ class _Checking:
     def _start(self) -> None:
         from . import Event, set_default
         from ._actions import LISTENERS
-        from ._intercept.install import restoring_default
+        from ._install.lifetime import restoring_default
 
         def listen(event: Event) -> None:
             self.sites.append(f"{event.location}: {event.headline}")
@@ -103,7 +116,7 @@ class _Checking:
         if item is None:
             return
         from . import errstate
-        from ._intercept.install import restoring_default
+        from ._install.lifetime import restoring_default
 
         stack = ExitStack()
         item.addfinalizer(stack.close)
@@ -112,3 +125,11 @@ class _Checking:
         for mark in reversed(list(item.iter_markers("errstate"))):
             from_text = parse(",".join(mark.args), "pytest.mark.errstate")
             stack.enter_context(errstate(**from_text | dict(mark.kwargs)))
+
+
+def _fail(outcome: Any, error: BaseException) -> None:
+    """A wrapper that raised instead would keep the others, such as capture's, from finishing."""
+    if hasattr(outcome, "force_exception"):
+        outcome.force_exception(error)
+    else:  # pluggy 1.0 has no public way
+        outcome._excinfo = type(error), error, error.__traceback__

@@ -1,10 +1,11 @@
 """Every private torch API that we use. If one is missing, checking refuses to start."""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
-from operator import attrgetter
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 import torch
@@ -44,10 +45,10 @@ gather_traceback = require("_C._profiler.gather_traceback")
 symbolize_tracebacks = require("_C._profiler.symbolize_tracebacks")
 MODULE_CALL = require("nn.Module._call_impl").__code__
 MODULE_ENTRY = require("nn.Module._wrapped_call_impl").__code__
+#: torch puts this wrapper around every optimizer's `step`.
+OPTIMIZER_STEP = require("optim.Optimizer.profile_hook_step")(lambda: None).__code__
 
 # Autograd
-_is_grad_enabled = torch.is_grad_enabled
-_set_grad_enabled = require("_C._set_grad_enabled")
 next_sequence_number: Callable[[], int] = require("autograd._get_sequence_nr")
 running_node: Callable[[], Node] = require("_C._current_autograd_node")
 graph_task: Callable[[], int] = require("_C._current_graph_task_id")
@@ -77,7 +78,12 @@ is_transformed: Callable[[Tensor], bool] = require("_C._functorch.is_functorch_w
 _is_legacy_batched = require("_C._functorch.is_legacy_batchedtensor")
 _PLAIN_DISPATCH = require("_C._disabled_torch_dispatch_impl")
 
-_global_step_hooks = require("_global_optimizer_pre_hooks", sys.modules["torch.optim.optimizer"])
+set_versions = require("_C._autograd._unsafe_set_version_counter")
+no_autocast = require("_C._DisableAutocast")
+flatten_tensors = require("_C._nn.flatten_dense_tensors")
+
+# Optimizers
+INIT_GROUP = "_init_group"
 
 # Known by name elsewhere: the first is run unwatched, and the second counts as a library.
 require("optim.Adam._init_group")
@@ -87,6 +93,8 @@ require("nn.init._no_grad_trunc_normal_")
 _eval_frame = require("_C._dynamo.eval_frame")
 _SKIP = require("_FrameAction.SKIP", _eval_frame)
 never_compiled = require("_disable_dynamo")
+dynamo_callback: Callable[[], object] = require("get_eval_frame_callback", _eval_frame)
+COMPILED_CHILD = "_orig_mod"
 COMPILER_MODULE = "torch._dynamo.output_graph"
 
 
@@ -116,37 +124,31 @@ def is_building_a_graph() -> bool:
     )
 
 
-class unobserved:
-    """Hides our own torch calls from modes, subclasses, transforms and autograd."""
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides our own torch calls from modes, subclasses and transforms.
 
-    __slots__ = ("guard", "rare_guards", "recording")
-
-    def __enter__(self) -> None:
-        self.guard, self.rare_guards = no_torch_function(), None
-        self.guard.__enter__()
-        if in_transform() or dispatch_mode_count():
-            guards = self.rare_guards = ExitStack()
-            if in_transform():
-                guards.enter_context(_no_functorch())
-            if dispatch_mode_count():
-                guards.enter_context(_no_dispatch_modes())
-        self.recording = _is_grad_enabled()
-        if self.recording:
-            _set_grad_enabled(False)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self.recording:
-            _set_grad_enabled(True)
-        if self.rare_guards:
-            self.rare_guards.close()
-        self.guard.__exit__(None, None, None)
+    Mostly this is one guard of torch's, written in C++, which Ctrl-C cannot leave half entered.
+    """
+    return _fully_hidden() if in_transform() or dispatch_mode_count() else no_torch_function()
 
 
-def keep_from_dynamo(*functions: Callable[..., Any]) -> None:
-    """Stops Dynamo from compiling the functions and their callees as frames of their own."""
-    strategy = _eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+@contextmanager
+def _fully_hidden() -> Iterator[None]:
+    with (
+        no_torch_function(),
+        _no_functorch() if in_transform() else nullcontext(),
+        _no_dispatch_modes() if dispatch_mode_count() else nullcontext(),
+    ):
+        yield
+
+
+def keep_from_dynamo(*functions: Callable[..., Any], callees: bool = True) -> None:
+    """Stops Dynamo from compiling the functions, and their callees, as frames of their own."""
+    below = _SKIP if callees else _eval_frame._FrameAction.DEFAULT
     for function in functions:
-        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        _eval_frame.set_code_exec_strategy(
+            function.__code__, _eval_frame._FrameExecStrategy(_SKIP, below)
+        )
 
 
 def compiler_entry() -> tuple[type, str]:
@@ -177,8 +179,8 @@ def is_compiled_node(node: Node) -> bool:
     return hasattr(function_of(node), "_aot_id")
 
 
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()
+#: Nodes are numbered in the order that a thread makes them. A leaf's node has the highest number.
+sequence_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def saved_tensors(node: Node) -> dict[str, Tensor] | None:
@@ -252,7 +254,27 @@ def collectives_so_far(tensor: Tensor) -> int | None:
     mesh = getattr(tensor, "device_mesh", None)
     if mesh is None:
         return None
-    return sum(group._get_sequence_number_for_group() for group in mesh.get_all_groups())
+    try:
+        return sum(group._get_sequence_number_for_group() for group in mesh.get_all_groups())
+    except RuntimeError:  # a backend that does not count them
+        return None
+
+
+def collectives_are_put_off() -> bool:
+    """Whether a collective returns unwritten: it is being coalesced, or the backend is `fake`."""
+    c10d = torch.distributed.distributed_c10d
+    return bool(c10d._world.pg_coalesce_state) or (
+        c10d.is_initialized() and c10d.get_backend() == "fake"
+    )
+
+
+def thread_target(thread: threading.Thread) -> object:
+    return getattr(thread, "_target", None)
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile`'s wrapper, or else the module itself."""
+    return getattr(module, COMPILED_CHILD, module)
 
 
 def is_in_flight(tensor: Tensor) -> bool:
@@ -269,11 +291,6 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
-    """How many hooks run before its update."""
-    return len(_global_step_hooks) + len(optimizer._optimizer_step_pre_hooks)
-
-
 def scaler_snapshot(scaler: Any) -> Callable[[], None]:
     """How to put a `GradScaler` back. Its `state_dict` would wait for the device."""
     names = ("_scale", "_growth_tracker")
@@ -286,6 +303,24 @@ def scaler_snapshot(scaler: Any) -> Callable[[], None]:
     return restore
 
 
-#: A module's own children, parameters and buffers, and its mode. TorchScript's are no real dicts.
-tables_of: Callable[[Any], Any] = attrgetter("_modules", "_parameters", "_buffers", "training")
-buffers_of: Callable[[Any], Any] = attrgetter("_buffers")
+def is_fsdp1(module: object) -> bool:
+    return any(each.__name__ == "FullyShardedDataParallel" for each in type(module).__mro__)
+
+
+def is_fsdp2(module: object) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_joining(module: object) -> bool:
+    """Whether a DDP model is inside `join`."""
+    return bool(getattr(getattr(module, "_join_config", None), "enable", False))
+
+
+def is_replica(module: object) -> bool:
+    """Whether `DataParallel` made the module, for one call."""
+    return "_is_replica" in vars(module)
+
+
+#: Keys of a module's `__dict__`.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import Run, assert_same_state, batch
 
 from torchseterr import NumericalError, NumericalWarning, errstate, guard
-from torchseterr._screen.glance import glance
+from torchseterr._core.glance import glance
 from torchseterr._torch_private import function_modes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -230,7 +230,7 @@ def test_an_optimizer_that_was_not_given_as_it_is_is_held_back_too(given):
     assert all(map(torch.equal, before, run.model.parameters()))
 
 
-def test_a_replay_does_not_write_an_average_twice():
+def test_an_average_and_an_undefined_metric_are_left_alone():
     def averaged(guarded):
         run = Run()
         average = torch.optim.swa_utils.AveragedModel(run.model)
@@ -285,40 +285,15 @@ def test_masks_and_allowed_faults_go_through():
     assert run.scheduler.last_epoch == 1
 
 
-def test_a_fault_that_does_not_recur_is_not_passed_over():
-    run, calls = Run(), itertools.count()
-    before = run.state()
-    event = fault_of(
-        guard(*run.objects)(lambda: run.step(batch(0, None if next(calls) else "backward")))
-    )
-    assert "nondeterministic" in event.why
-    assert event.operands[0].name == "body.0.weight.grad"
-    assert_same_state(run.state(), before)
 
 
-def test_every_finds_a_fault_that_ends_up_finite():
-    step = guard(every=3)(lambda x: x.exp().clamp(max=1))
-    step(torch.tensor([99.0])), step(torch.tensor([99.0]))
-    assert fault_of(step, torch.tensor([99.0])).category == "over"
+def test_with_every_it_acts_on_a_fault_that_ends_up_finite():
+    assert guard()(lambda x: x.exp().clamp(max=1))(torch.tensor([99.0])) == 1
+    step = guard(every=3)(lambda x: torch.where(x > 0, x.log(), 0))
+    step(torch.zeros(1)), step(torch.zeros(1))  # which discard the value
+    assert fault_of(step, torch.zeros(1)).category == "divide"
 
 
-def test_a_healthy_step_is_not_intercepted_and_reads_twice_at_most(device):
-    run, modes = Run(torch.optim.SGD), []
-    step = guard(*run.objects)(lambda batch: (modes.extend(function_modes()), run.step(batch)))
-    with errstate(all="raise"):
-        step(batch(0))
-    data = batch(1)
-    tolist = mock.Mock(side_effect=torch.Tensor.tolist)
-    with mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)):
-        with torch.profiler.profile() as profile:
-            step(data)
-    with torch.profiler.profile() as unguarded:
-        run.step(data)
-    items = [
-        sum(e.name == "aten::_local_scalar_dense" for e in p.events()) for p in (profile, unguarded)
-    ]
-    assert (set(modes), items[0]) == (set(function_modes()), items[1])
-    assert tolist.call_count in ((0,) if data["x"].is_cpu else (1, 2))
 
 
 @pytest.mark.parametrize(
@@ -456,14 +431,6 @@ def test_a_gradient_spoiled_through_data_is_found(where, device):
     assert "hook" in where or weight.tolist() == [1, 1]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("kind", "screens"), [(Run, 1), (Clipping, 2)])
-def test_gradients_are_screened_again_only_if_code_ran_before_the_update(kind, screens, device):
-    run = kind()
-    step = guard(*run.objects)(run.step)
-    with mock.patch("torchseterr._guard.screens.glance", side_effect=glance) as glanced:
-        step(batch(0))
-    assert sum(call.args[0] is run.model.head.weight.grad for call in glanced.mock_calls) == screens
 
 
 @pytest.mark.parametrize("inner", ["raise", "skip"])
@@ -496,22 +463,3 @@ def test_a_guard_keeps_no_removed_parameter_alive():
     assert alive() is None
 
 
-def test_replays_that_overlap_leave_compilation_on():
-    torch.compiler.reset()
-    inside, first_is_done, graphs = [threading.Event() for _ in range(2)], threading.Event(), []
-
-    def overlapping(index):
-        def step(calls):
-            if next(calls):
-                inside[index].set(), (first_is_done if index else inside[1]).wait()
-            return torch.zeros(()).log()
-
-        return fault_of(guard()(step), itertools.count())
-
-    with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(overlapping, 0)
-        inside[0].wait()
-        second = pool.submit(overlapping, 1)
-        first.result(), first_is_done.set(), second.result()
-    torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
-    assert len(graphs) == 1

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 from torch.overrides import BaseTorchFunctionMode
 
 from torchseterr import NumericalError, errstate, geterr, seterr
-from torchseterr._intercept.mode import Checker
+from torchseterr._forward.mode import Checker
 from torchseterr._torch_private import function_modes
 
 ACTIONS = st.sampled_from(["ignore", "raise"])

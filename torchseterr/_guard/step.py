@@ -4,40 +4,68 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial, wraps
-from pathlib import Path
+from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from .._actions import act, announce, warn_at_site
+import torch
+
+from .._actions import announce, warn_at_site
+from .._bundle.file import bundle_folder, save_bundle
+from .._categories import expand
+from .._core import steps
+from .._core.births import event_at
+from .._core.screens import non_finite
+from .._core.steps import Batch
 from .._event import Event, NumericalError, NumericalWarning
-from .._intercept.engine import ENGINE
-from .._intercept.scaler import SCALER
-from .._intercept.steps import hook_optimizers
-from .._judge.birth import own_rank
-from .._site.tracebacks import end_at_the_call
-from .._torch_private import dynamo_is_imported, never_compiled
-from .attempt import Attempt
-from .bundle import write_bundle
+from .._explain.wording import because
+from .._install.lifetime import PATCHES
+from .._install.scoped import Scoped
+from .._optimizer.skipping import MAX_SKIPS_IN_A_ROW
+from .._policy.scopes import current
+from .._policy.settings import KEEP, Change
+from .._replay.structures import Copy
+from .._replay.unit import VALUE_CHECKS
+from .._site.modules import remember
+from .._site.site import Frame, Site
+from .._site.tracebacks import entry_point
+from .._torch_private import keep_from_dynamo, unobserved
+from .run import Run, Stop
 from .state import Snapshot, State
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-_MAX_SKIPS_IN_A_ROW = 10
+_GUARDED = frozenset(expand({"all": "raise"}))
 
 
 class guard:
-    """Decorates a whole training step: forward, backward and update.
+    """Decorate a training step, so that a fault stops it before the update.
 
-    The step runs at full speed. If its loss, gradients, buffers or outputs turn out bad, the
-    update is withheld, and the step runs again under full checking to name the birth.
+    The step runs once, as under `errstate(deferred=True)`. If a fault reaches a loss, a gradient,
+    a buffer or a returned value, the step is stopped, its state is put back, and the birth is
+    reported. A policy around the step stays in force.
 
-    `state` is the step's modules, optimizers, scalers, schedulers and generators. With
-    `on_fault="skip"` a failed step warns and returns `None`. `every=N` fully checks each Nth step.
-    `bundle` is a folder for one file per fault, of which the newest `keep` stay; with
-    `bundle_state`, they hold the model and the optimizer too.
+    Parameters
+    ----------
+    *state : modules, optimizers, scalers, schedulers and generators
+        What is put back after a fault.
+    on_fault : {"raise", "skip"}
+        With "skip", a failed step warns and returns `None`. An eleventh in a row raises.
+    bundle : str or path, optional
+        A folder that gets one file for each failed step.
+    every : int, optional
+        Check each Nth step in full, and act on any fault, also one that ends up finite.
+    bundle_state : bool
+        Put the `state_dict` of each of `state` in the bundles too.
+    keep : int
+        How many of the newest bundles stay, for each rank.
 
+    See Also
+    --------
+    errstate : whose `skip=True` protects a loop that has no step function.
+    load_bundle
+
+    Examples
+    --------
     >>> model = torch.nn.Linear(2, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     >>> @guard(model, optimizer)
@@ -66,116 +94,154 @@ class guard:
         for name, count in (("every", 1 if every is None else every), ("keep", keep)):
             if type(count) is not int or count < 1:
                 raise ValueError(f"{name} must be a positive integer, not {count!r}")
-        self._folder = None if bundle is None else Path(bundle).expanduser().absolute()
-        if self._folder and self._folder.is_file():
-            raise ValueError(f"bundle must be a folder, and {self._folder} is a file")
+
+        self._folder = None if bundle is None else bundle_folder(bundle)
         self._state = State(state)
         self._on_fault, self._every = on_fault, every
         self._bundle_state, self._keep = bundle_state, keep
         self._steps = self._skips = 0
-        hook_optimizers()
-        for patch in (ENGINE, SCALER):  # held, as putting them in would cost every step
-            patch.__enter__()
-            weakref.finalize(self, patch.__exit__)
+        PATCHES.hold(id(self))  # since putting them in would cost every step
+        weakref.finalize(self, PATCHES.let_go, id(self))
 
     def __call__(self, step: Callable[_P, _R]) -> Callable[_P, _R | None]:
         if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
             raise TypeError("guard decorates a plain function that makes one whole step")
 
-        @wraps(step)
         def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+            run, scope, batch = self._begin(args, kwargs)
+            guards, error = steps.progress().guards, None
             try:
-                return self._run(step, args, kwargs)
-            except NumericalError as error:
-                end_at_the_call(error)
-                raise
+                try:
+                    guards.insert(0, run)
+                    with scope:
+                        returned = step(*args, **kwargs)
+                        run.at_end(returned)
+                finally:
+                    guards[:] = [each for each in guards if each is not run]
+            except Stop as stop:
+                if stop.args[0] is not run:  # but a guard around this one
+                    raise
+            except VALUE_CHECKS as raised:
+                is_ours = isinstance(raised, NumericalError) and raised.event
+                if (
+                    not (is_ours or run.faults)
+                    or run.ranks
+                    or isinstance(raised, torch.OutOfMemoryError)
+                ):
+                    raise
+                error = raised
+            else:
+                self._skips = 0
+                return returned
+            finally:
+                for fault in run.faults:
+                    fault.undecided, fault.closed = False, fault.action == KEEP
+            self._fail(step, run, batch, error)
+            return None
 
-        return guarded
+        keep_from_dynamo(guarded, callees=False)
+        return wraps(step)(entry_point(guarded))
 
-    def _run(self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Run, Scoped, Batch]:
         self._steps += 1
-        snapshot, keep_calls = Snapshot(self._state, args, kwargs), self._folder is not None
-        checked = self._every is not None and self._steps % self._every == 0
-        last = first = Attempt(self._state, snapshot, checked, keep_calls)
-        first.run(run := partial(step, *args, **kwargs))
-        if first.suspected and not first.named:
-            last = Attempt(self._state, snapshot, checked=True, keep_calls=keep_calls, first=first)
-            _replay(last, first, snapshot, run)
-        if not (last.named or last.vanished):
-            if first.error:
-                raise first.error
-            self._skips = 0
-            return first.returned if first.finished and first.updates else last.returned
+        with unobserved():
+            snapshot = Snapshot(self._state)
+            for model in self._state.models:
+                remember(model)
+            if self._folder:  # the step may change its batch
+                args, kwargs = Copy((args, kwargs), lambda tensor: tensor.detach().clone()).value
+        around, run = current(), Run(snapshot, _GUARDED if self._every else ())
+        in_full = self._every is not None and self._steps % self._every == 0
+        fields = {
+            "guarded": _GUARDED,
+            "guard_bundles": bool(self._folder) or around.guard_bundles,
+            "skip": False,
+        }
+        # A policy around the step must get the reports that it would get without the guard.
+        fields |= {
+            "deferred": not in_full,
+            "lenient": around.lenient if around.checking else not in_full,
+        }
+        # If one rank raised by itself, the others would wait for it for ever.
+        raising = [c for c in _GUARDED if around.actions[c] == "raise"] if run.ranks else []
+        run.acts_on_any = run.acts_on_any or raising
+        return (
+            run,
+            Scoped(Change(dict.fromkeys(raising, "ignore"), fields)),
+            Batch(args, kwargs, snapshot.streams),
+        )
 
-        updated = first.updates + last.updates > 0
-        if not updated:
-            snapshot.restore()
-        event = last.faults[0].event if last.faults else _unnamed(step, first, last)
-        updated = updated or bool(snapshot.changed_parameters())
-        outcome = "the parameters have changed" if updated else "nothing was updated"
-        notes = [event.note, f"step {self._steps:,}: {outcome}"]
+    def _fail(
+        self, step: Callable[..., Any], run: Run, batch: Batch, error: Exception | None
+    ) -> None:
+        fault, snapshot, now = run.culprit(), run.snapshot, steps.progress()
+        event = fault.event if fault else _unnamed(step, run)
+        if isinstance(error, NumericalError) and error.event:
+            event, fault = error.event, next((f for f in run.faults if f.action == "raise"), None)
+        # The step is forgotten: by its marks, by the step's count, and by a guard around this one.
+        now.harm = []
+        for each in run.faults:
+            each.closed = True
+        for outer in now.guards:
+            outer.faults[:] = [each for each in outer.faults if each not in run.faults]
+        with unobserved():
+            updated = bool(run.updates) or snapshot.changed_parameters(run.written)
+            snapshot.clear_gradients()
+            if not run.updates:
+                snapshot.restore()
+            elif snapshot.buffers.spoiled():
+                snapshot.buffers.restore()
+            is_sound = updated or not non_finite([p for p, _, _ in snapshot.parameters])
+        outcome = (
+            "the parameters have changed"
+            if updated
+            else "nothing was updated"
+            if is_sound
+            else "a parameter is not finite"
+        )
+        event = event.with_notes(f"step {self._steps:,}: {outcome}")
         if self._folder:
-            notes.append(self._save(event, last, snapshot, (args, kwargs), updated))
-        self._skips += 1
-        gives_up = self._on_fault == "skip" and self._skips > _MAX_SKIPS_IN_A_ROW
-        if gives_up:
-            notes.append(f"the {_MAX_SKIPS_IN_A_ROW} steps before it were all skipped")
-        event = replace(event, note="; ".join(filter(None, notes)))
-        if self._on_fault == "raise" or gives_up:
-            act("raise", event)
-        announce(event)
-        warn_at_site(NumericalWarning(event), event)
-        return None
-
-    def _save(
-        self, event: Event, last: Attempt, snapshot: Snapshot, batch: Any, updated: bool
-    ) -> str:
-        assert self._folder
-        try:
-            path = write_bundle(
-                self._folder,
-                self._keep,
-                event=event,
-                step=self._steps,
-                call=last.faults[0].reproduction if last.faults else None,
-                batch=batch,
-                random=snapshot.random,
-                state=self._state.objects if self._bundle_state else None,
-                updated=updated,
+            state = self._state.objects if self._bundle_state else None
+            call = fault.reproduction if fault else None
+            event = event.with_notes(
+                save_bundle(
+                    self._folder,
+                    event,
+                    call,
+                    batch,
+                    updated=updated,
+                    step=self._steps,
+                    state=state,
+                    keep=self._keep,
+                )
             )
-        except Exception as error:  # a full disk must not mask the numerical error
-            return f"no bundle could be written: {error}"
-        return f"saved as {path}"
+        self._skips += 1
+        gives_up = self._on_fault == "skip" and self._skips > MAX_SKIPS_IN_A_ROW
+        if gives_up:
+            event = event.with_notes(f"the {MAX_SKIPS_IN_A_ROW} steps before it were all skipped")
+        if not isinstance(error, NumericalError) and (fault is None or fault.action == KEEP):
+            announce(event)  # any other action has done so
+        if self._on_fault == "raise" or gives_up:
+            raise NumericalError(event) from (None if isinstance(error, NumericalError) else error)
+        warn_at_site(NumericalWarning(event), event)
 
 
-def _replay(attempt: Attempt, first: Attempt, snapshot: Snapshot, step: Callable[[], Any]) -> None:
-    # What the step wrote without an optimizer, such as an average, must not be written twice.
-    written = snapshot.changed_parameters(trained=False)
-    if first.finished and first.updates:  # and buffers should not reflect the new parameters
-        written += [buffer for _, _, buffer, _ in snapshot.buffers]
-    with snapshot.preserving(written):
-        snapshot.restore(updated=first.updates > 0)
-        (never_compiled(Attempt.run) if dynamo_is_imported() else Attempt.run)(attempt, step)
-
-
-def _unnamed(step: Callable[..., Any], first: Attempt, last: Attempt) -> Event:
-    """The event for a fault that this rank's checks did not see."""
+def _unnamed(step: Callable[..., Any], run: Run) -> Event:
+    """The event for a fault that was not born in this step on this rank."""
     code = getattr(inspect.unwrap(step), "__code__", None)
-    if last.vanished:
-        why = "nondeterministic: the fault did not recur when the step ran again"
-        advice = "look for state or randomness that guard was not given, a race, or bad hardware"
-    else:
-        why, advice = "another rank has found a fault", "look at the other ranks' reports"
-    return Event(
-        category="inf" if first.bad and not any(each.nan for each in first.bad) else "nan",
-        op=getattr(step, "__name__", "the step"),
-        phase="backward"
-        if first.bad and all(".grad" in each.name for each in first.bad)
-        else "forward",
-        filename=code.co_filename if code else "<unknown>",
-        lineno=code.co_firstlineno if code else 0,
-        operands=tuple(first.bad[:8]),
-        rank=own_rank(),
-        why=why,
-        advice=advice,
+    frame = (
+        Frame(code.co_filename, code.co_firstlineno, code.co_name)
+        if code
+        else Frame("<unknown>", 0, "")
     )
+    details = because("another rank has found a fault", "look at the other ranks' reports")
+    if run.is_harmed:
+        details = because("the step has used a bad value that was reported before it began")
+    return event_at(
+        Site([frame], ()),
+        "nan",
+        {"op": getattr(step, "__name__", "the step"), "phase": "forward", **details},
+    )
+
+
+keep_from_dynamo(guard._begin, guard._fail)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch_private as private
+from .._core.graph import metadata_of
+from .._core.screens import is_finite
 from .._ops.names import is_built_in_node, key_of_node
 from .._ops.table import Op, is_elementwise
-from .._screen.immediate import is_finite
 from .._torch_private import Node
 
 _PROTECTED = "torchseterr nansafe"
@@ -57,7 +58,7 @@ def protect_new_nodes(op: Op, results: list[Tensor], first: int) -> None:
             and _PROTECTED not in node.metadata
         ):
             protect(node)
-            node.metadata[_PROTECTED] = True
+            metadata_of(node)[_PROTECTED] = True
             pending += [child for child, _ in node.next_functions]
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 
+from .._core.screens import is_finite
 from .._ops import rows
 from .._ops.arguments import Args, Kwargs, places
 from .._ops.limits import is_inexact
 from .._ops.table import Op
-from .._screen.immediate import is_finite
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._torch_private import coo_parts, storage_key
 from . import rows
-from .table import Op, Place
+from .table import Op, Position
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -15,13 +17,13 @@ Kwargs = Mapping[str, Any]
 _SEQUENCES, _NUMERIC = (list, tuple), (int, float, list)
 
 
-def _may_hold_tensors(value: Any) -> bool:
+def may_hold_tensors(value: Any) -> bool:
     # A long list of numbers is data or a shape, and not worth a walk.
     return isinstance(value, _SEQUENCES) and (len(value) <= 8 or not isinstance(value[0], _NUMERIC))
 
 
 def leaves(value: Any) -> list[Any]:
-    return _flattened(value) if _may_hold_tensors(value) else [value]
+    return _flattened(value) if may_hold_tensors(value) else [value]
 
 
 def _flattened(items: Iterable[Any]) -> list[Any]:
@@ -48,7 +50,7 @@ def given(args: Args, kwargs: Kwargs) -> list[Any]:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in _SEQUENCES and _may_hold_tensors(value):
+    if type(value) in _SEQUENCES and may_hold_tensors(value):
         return type(value)(map_leaves(change, item) for item in value)
     return change(value)
 
@@ -62,7 +64,7 @@ def map_arguments(
     )
 
 
-def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Place, Any]]:
+def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Position, Any]]:
     """Each argument but `out=`, with its position or keyword."""
     yield from enumerate(args)
     yield from (item for item in kwargs.items() if item[0] != "out")
@@ -91,7 +93,7 @@ def results_of(returned: Any, written: list[Tensor]) -> list[Tensor]:
     return results + [tensor for tensor in written if id(tensor) not in seen]
 
 
-def cast_source(op: Op, args: Args, kwargs: Kwargs) -> tuple[Place, Any]:
+def cast_source(op: Op, args: Args, kwargs: Kwargs) -> tuple[Position, Any]:
     position, keyword = rows.CASTS[op.key]
     if len(args) > position:
         return position, args[position]
@@ -111,7 +113,7 @@ def converted(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
     return [x for x in given(args, kwargs) if not isinstance(x, int)] if op.joins else []
 
 
-def parts_of(op: Op, args: Args, kwargs: Kwargs, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
+def shares_of(op: Op, args: Args, kwargs: Kwargs, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
     """What gets a verdict of its own: the call, or each tensor's share of a foreach call."""
     return list(split_foreach(args, kwargs, returned)) if op.foreach else [(args, kwargs, returned)]
 
@@ -124,3 +126,47 @@ def split_foreach(args: Args, kwargs: Kwargs, returned: Any) -> Iterator[tuple[A
             return [value[index]] if isinstance(value, list | tuple) else value
 
         yield list(map(pick, args)), {k: pick(v) for k, v in kwargs.items()}, pick(returned)
+
+
+def region_of(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """For a call that touches a small part of its first operand, an index that picks that part.
+
+    `None` for any other call. With it, checking costs what the call does, however large the table.
+    """
+    if len(args) < 2 or not op.repeatable or op.foreach or "out" in kwargs:
+        return None
+    table, others = args[0], operands_of(args[1:], kwargs)
+    if not (isinstance(table, Tensor) and (op.writes or op.key in rows.LOOK_UPS)):
+        return None
+    if op.key == "add" and others and others[0].is_sparse:
+        return tuple(coo_parts(others[0])[0])
+    form = rows.INDEXED.get(op.key)
+    if not form or 8 * sum(each.numel() for each in others) > table.numel() or not table.dim():
+        return None
+    index = (
+        args[1] if form in ("subscript", "flat") else args[2] if len(args) > 2 else kwargs["index"]
+    )
+    # A boolean index is read whole anyway, and one that views the table changes with it.
+    if any(
+        t.dtype in (torch.bool, torch.uint8) or storage_key(t) == storage_key(table)
+        for t in tensors_in(index)
+    ):
+        return None
+    if form == "subscript":
+        is_list = op.key in ("index", "index_put")
+        return (
+            tuple(slice(None) if each is None else each for each in index)
+            if is_list
+            else (index,)
+            if index is None
+            else index
+        )
+    if form == "flat":
+        return torch.unravel_index(index % table.numel(), table.shape)
+    dim = args[1] % table.dim()
+    if form == "rows":
+        return (*[slice(None)] * dim, index)
+    grids = torch.meshgrid(
+        [torch.arange(n, device=index.device) for n in index.shape], indexing="ij"
+    )
+    return (*grids[:dim], index, *grids[dim + 1 :])

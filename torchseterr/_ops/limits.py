@@ -55,3 +55,8 @@ def mask_level(source: torch.dtype, target: torch.dtype) -> float:
     """At and below this, a value on its way from `source` to `target` is an attention mask."""
     level = 0.99 * limits(source)[0] if source.is_floating_point else -math.inf
     return max(level, -1e9) if target is torch.float16 else level
+
+
+def more_range_than(dtype: torch.dtype) -> torch.dtype | None:
+    """The next dtype with more range, which for bfloat16 is not the next wider one."""
+    return torch.float64 if dtype is torch.bfloat16 else WIDER.get(dtype)

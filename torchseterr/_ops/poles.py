@@ -68,18 +68,6 @@ def derivative_has_poles(key: str) -> bool:
     return key in _STEEP or key in _RULES
 
 
-def known_from_numbers(key: str, inputs: Sequence[Any]) -> bool | None:
-    """Whether the op's infinities are at a pole, if that needs no look at a tensor."""
-    rule, second = _RULES[key], inputs[1] if len(inputs) > 1 else None
-    if rule is _always:
-        return True
-    if second is None or type(second) not in (int, float):
-        return None
-    if key in ("div", "floor_divide"):
-        return bool(second == 0)
-    return False if rule is _power_pole and second >= 0 else None
-
-
 def at_pole(key: str, inputs: Sequence[Any]) -> Tensor:
     """Which elements are at a pole, broadcastable to the result."""
     numbers = [
@@ -88,3 +76,8 @@ def at_pole(key: str, inputs: Sequence[Any]) -> Tensor:
         if isinstance(x, Tensor | int | float | complex)
     ]
     return torch.as_tensor(key in _RULES and _RULES[key](*numbers))
+
+
+def needs_operand(key: str) -> bool:
+    """Whether it takes the operands' values to tell if an infinity is at a pole."""
+    return _RULES.get(key, _always) is not _always

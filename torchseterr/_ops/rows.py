@@ -29,6 +29,7 @@ FRESH = _words("""
 
 UNINITIALISED = _words("""
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided new
+    cudnn_rnn_flatten_weight
 """)
 
 #: Views, or copies that only reshape, beyond those that their schema calls views.
@@ -195,3 +196,89 @@ QUIET_NODES = _words("""
     view unsafe_view reshape_alias t transpose permute squeeze unsqueeze select slice split
     split_with_sizes unbind cat stack clone alias relu threshold neg
 """)
+
+
+#: Attention kernels. Their results after the first are workspace, padded with +inf or unwritten.
+WITH_WORKSPACE = _words("""
+    scaled_dot_product_efficient_attention scaled_dot_product_flash_attention
+    scaled_dot_product_cudnn_attention efficient_attention_forward flash_attention_forward
+    cudnn_attention_forward cudnn_rnn miopen_rnn
+""")
+
+#: The names under which autograd saves such workspace.
+PADDED = _words("logsumexp log_sumexp softmax_logsumexp")
+
+#: Ops that can turn nonzero values into zero, and which of their tensors are the factors.
+SHRINKING = dict.fromkeys(_words("mul div pow exp to_copy"), slice(None)) | {
+    "addcmul": slice(1, None)
+}
+
+#: Give zero only for a zero or infinite operand, or never, so any other zero is an underflow.
+ZERO_ONLY_FROM_ZERO = _words("mul div reciprocal square pow ldexp")
+NEVER_ZERO = _words("exp exp2 sigmoid softmax erfc")
+
+#: Divide by their last tensor operand.
+DIVISIONS = _words("div floor_divide reciprocal addcdiv remainder fmod")
+
+#: Make an evenly spaced sequence from numbers alone.
+SEQUENCES = _words("arange range linspace logspace")
+
+#: Their results are not unique, so two dtypes need not agree on them.
+DECOMPOSITIONS = _words("svd eig eigh qr")
+
+#: Divide by the number of elements less one.
+SPREADS = _words("std var std_mean var_mean")
+
+#: Draw from a distribution that an operand gives. On a device, a NaN there trips an assertion.
+SAMPLERS = _words("multinomial bernoulli poisson binomial normal gumbel_softmax")
+
+#: Touch only the elements of their first operand that an index names, by the form of that index.
+INDEXED = (
+    dict.fromkeys(_words("getitem setitem index index_put"), "subscript")
+    | dict.fromkeys(_words("index_select index_add index_copy index_fill index_reduce"), "rows")
+    | dict.fromkeys(_words("gather scatter scatter_add scatter_reduce"), "elements")
+    | dict.fromkeys(_words("take put"), "flat")
+)
+
+#: Autograd nodes that keep each element of a gradient in its place, though they are no arithmetic.
+SAME_PLACE_NODES = _words("threshold where masked_fill to_copy clone alias")
+
+#: Autograd nodes that send a zero gradient for what their call did not select.
+SELECTING_NODES = _words("""
+    where masked_fill index index_put masked_select select slice gather clamp minimum maximum
+    nansum nan_to_num
+""")
+
+#: Elementwise nodes whose derivative is a constant or a choice, so that `nansafe` need not repair.
+LINEAR_NODES = _words("add sub neg clone relu")
+
+#: Optimizers that mix the elements of a parameter.
+MIXING_OPTIMIZERS = _words("muon adafactor")
+
+
+#: Their -inf at zero is a log-probability, which does no harm in itself.
+LOGARITHMS = _words("""
+    log log2 log10 log1p xlogy xlog1py logit logdet slogdet logsumexp logcumsumexp log_softmax
+    log_sigmoid log_ndtr logaddexp logaddexp2
+""")
+
+#: These pass an infinite mask on, and their finite results are no larger than an operand.
+NEVER_GROWING = BOUNDED - NAN_AWARE - _words("threshold nextafter") | _words("neg abs")
+
+#: Elementwise, and linear in their tensor when the other operand is a number.
+SCALING = _words("mul div")
+
+
+#: Add up many elements.
+ACCUMULATING = _words("sum mean cumsum")
+
+#: Those of `INDEXED` that read the elements. The rest write them, or copy the whole operand.
+LOOK_UPS = _words("getitem index index_select gather take")
+
+#: Collectives: those whose tensor may hold anything before them, and those that write none.
+RECEIVING = _words("recv irecv broadcast")
+SENDING = _words("send isend")
+
+
+#: These can turn a very low value into a very high one.
+SIGN_TURNING = _words("sub neg abs")

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
+from .._cached import cached
 from .._torch_private import HigherOrderOperator, schemas
 from . import rows
 from .limits import is_inexact
@@ -31,24 +32,7 @@ class Kind(Enum):
     ARITHMETIC = auto()
 
 
-# How the mode treats a call when nothing is special: plain numbers, for the hot path.
-# They are in order of need: from NOTE on a call gets a note, and from FILL on, a glance.
-PASS, PASS_UNLESS_MARKED, NOTE, JOIN, CONVERT, FILL, SCREEN, RESOLVE, IN_FULL = range(9)
-
-_LANES = {
-    Kind.INERT: PASS,
-    Kind.FRESH: PASS_UNLESS_MARKED,
-    Kind.VIEW: PASS_UNLESS_MARKED,
-    Kind.TEST: PASS_UNLESS_MARKED,
-    Kind.READ: PASS_UNLESS_MARKED,
-    Kind.MOVE: NOTE,
-    Kind.PICK: NOTE,
-    Kind.FILL: FILL,
-    Kind.CAST: FILL,
-    Kind.ARITHMETIC: SCREEN,
-}
-
-Place = int | str  # an argument's position or keyword
+Position = int | str  # an argument's position or keyword
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,38 +41,53 @@ class Op:
     key: str
     kind: Kind
     #: The arguments that the call changes, besides `out=`.
-    writes: tuple[Place, ...] = ()
+    writes: tuple[Position, ...] = ()
     elementwise: bool = False
     foreach: bool = False
     #: torch's own, so running it again runs no user code.
     repeatable: bool = False
     #: Its arguments decide what it is: see `resolve`.
     variable: bool = False
-    lane: int = field(init=False)
+
+    # What the mode's short path asks of every call, worked out once.
+    #: It never looks at a value.
+    inert: bool = field(init=False)
+    #: It makes no value, so it matters only if it meets a mark.
+    idle: bool = field(init=False)
+    #: Something must be looked at before it runs, or it has a verdict of its own kind.
+    special: bool = field(init=False)
+    #: Its result holds only elements of its operands, unconverted, and needs no screen.
+    only_copies: bool = field(init=False)
+    #: It gives all its operands one dtype.
     joins: bool = field(init=False)
+    #: It is a cast of its first operand, which it returns if there is nothing to do.
+    converts: bool = field(init=False)
     #: Its backward cannot spoil a gradient, so nothing will ask for its site.
     quiet: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        lane = _LANES.get(self.kind, IN_FULL)
-        if self.kind is Kind.CAST and rows.CASTS[self.key] == (0, "input") and self.repeatable:
-            lane = CONVERT
-        if self.key in rows.JOINS and lane == NOTE:
-            lane = JOIN
-        if self.key == "backward" and self.kind is Kind.BACKWARD:  # which the engine's patch sees
-            lane = PASS_UNLESS_MARKED
-        if self.foreach or (self.writes and lane > PASS_UNLESS_MARKED):
-            lane = IN_FULL
-        object.__setattr__(self, "lane", RESOLVE if self.variable else lane)
-        object.__setattr__(self, "joins", self.key in rows.JOINS)
-        quiet = self.key in rows.QUIET_NODES and self.key != "neg"  # which ends many a loss
-        object.__setattr__(self, "quiet", quiet or self.kind is Kind.VIEW)
+        kind, key = self.kind, self.key
+        idle = kind in (Kind.FRESH, Kind.VIEW, Kind.TEST, Kind.READ)
+        idle = idle or (kind is Kind.BACKWARD and key == "backward")  # the engine's patch sees it
+        plain = kind in (Kind.MOVE, Kind.PICK, Kind.FILL, Kind.CAST, Kind.ARITHMETIC)
+        facts = {
+            "inert": kind is Kind.INERT,
+            "idle": idle and not self.foreach,
+            "special": not plain or self.foreach or bool(self.writes),
+            "only_copies": kind in (Kind.MOVE, Kind.PICK) and key not in rows.JOINS,
+            "joins": key in rows.JOINS,
+            "converts": kind is Kind.CAST and rows.CASTS[key] == (0, "input") and self.repeatable,
+            # A negation ends many a loss, whose site a report needs.
+            "quiet": (key in rows.QUIET_NODES and key != "neg") or kind is Kind.VIEW,
+        }
+        for name, fact in facts.items():
+            object.__setattr__(self, name, fact)
 
-    @cached_property
+    @cached
     def name(self) -> str:
         return display_name(self.func)
 
-    @cached_property
+    @cached
     def may_draw(self) -> bool:
         """False only if torch knows the op, and says that it draws no random numbers."""
         overloads = _overloads(raw_name(self.func).strip("_")) or _overloads(self.key)
@@ -99,7 +98,7 @@ class Op:
     def is_reflected(self) -> bool:
         return raw_name(self.func) in _REFLECTED
 
-    def lends_only(self, place: Place, kwargs: Mapping[str, Any]) -> bool:
+    def lends_only(self, place: Position, kwargs: Mapping[str, Any]) -> bool:
         """Whether an operand lends just its shape or dtype, so that its values do not matter."""
         if self.key == "to" or self.key.endswith("_as"):
             return place in (1, "other", "tensor")
@@ -111,6 +110,57 @@ class Op:
     def is_loss(self) -> bool:
         return self.key.endswith("_loss") or self.key in rows.LOSSES
 
+    @property
+    def is_sampler(self) -> bool:
+        return self.key in rows.SAMPLERS
+
+    @property
+    def keeps_places(self) -> bool:
+        """Whether each element of the result comes from the operands' elements in its place."""
+        return self.elementwise or (self.kind is Kind.CAST and not self.writes)
+
+    @property
+    def takes_bounds(self) -> bool:
+        return self.key in rows.BOUNDED
+
+    @property
+    def skips_nan(self) -> bool:
+        return self.key in rows.NAN_AWARE
+
+    @property
+    def draws_in_place(self) -> bool:
+        """Whether it overwrites its first operand with random numbers."""
+        return self.key in rows.DRAWS and bool(self.writes)
+
+    @property
+    def is_logarithm(self) -> bool:
+        """Whether a -inf from it is a log-probability of zero."""
+        return self.key in rows.LOGARITHMS
+
+    @property
+    def quantizes(self) -> bool:
+        return self.kind is Kind.CAST and self.key.startswith("quantize")
+
+    @property
+    def factors(self) -> tuple[Position, ...]:
+        """The operands that a matrix product or a convolution multiplies."""
+        return rows.PRODUCTS.get(self.key, ())
+
+    @property
+    def index_position(self) -> tuple[Position, ...]:
+        """Where an op that computes with an index takes it. An index is known by nothing else."""
+        forms: dict[str, tuple[Position, ...]] = {"rows": (2, "index"), "elements": (2, "index")}
+        return (
+            forms.get(form, (1, "indices", "index")) if (form := rows.INDEXED.get(self.key)) else ()
+        )
+
+    def mutates(self, kwargs: Mapping[str, Any]) -> bool:
+        # Also those that write unasked, as `embedding` does with `max_norm`.
+        return bool(self.writes or kwargs.get("inplace") or kwargs.get("max_norm"))
+
+    def meaningful(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        return results[:1] if self.key in rows.WITH_WORKSPACE else results
+
     def can_wrap(self, dtypes: Iterable[torch.dtype], kwargs: Mapping[str, Any]) -> bool:
         """Whether an integer result comes from integer arithmetic, and is not an index."""
         if self.key in rows.NEVER_WRAP or self.key in rows.DRAWS or not self.repeatable:
@@ -120,7 +170,7 @@ class Op:
     def resolve(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Op":
         """The op that a `variable` function is in this call."""
         if self.key in rows.RUNNING_STATISTICS:
-            functional = len(args) < 5
+            functional = len(args) < 6
             flag = kwargs.get("training", kwargs.get("use_input_stats")) if functional else args[5]
             places = (1, 2, "running_mean", "running_var") if functional else (3, 4)
             return _variant(self, writes=places) if flag else _variant(self)
@@ -134,7 +184,7 @@ class Op:
         if self.key == "scatter":
             computes = "reduce" in kwargs
         else:
-            computes = bool(kwargs.get("accumulate") or (len(args) > 3 and args[3]))
+            computes = kwargs.get("accumulate", len(args) > 3 and args[3]) is True
         return _variant(self, kind=Kind.ARITHMETIC) if computes else _variant(self)
 
 
@@ -235,7 +285,7 @@ def _overloads(name: str) -> list[Any]:
     return [getattr(packet, each) for each in packet.overloads()] if namespace(packet) else []  # type: ignore[union-attr]
 
 
-def _written(operator: object) -> tuple[Place, ...]:
+def _written(operator: object) -> tuple[Position, ...]:
     """The arguments that the schema marks as written, in every overload."""
     per_schema = [
         {

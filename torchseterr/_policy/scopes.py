@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from weakref import WeakSet
+from weakref import ref
 
 from .._tasks import in_event_loop
 from .settings import Change, Policy
@@ -13,28 +13,41 @@ from .settings import Change, Policy
 class Scope:
     """One link of a chain. Never edited: asyncio tasks share the links that they inherit."""
 
-    def __init__(
-        self, owner: object, change: Change, outer: "Scope | None", stamp: int = 0
-    ) -> None:
-        self.owner, self.change, self.outer, self.stamp = owner, change, outer, stamp
-        around = outer.policy if outer else Policy()
+    def __init__(self, owner: object, change: Change, outer: "Scope", stamp: int = 0) -> None:
+        self.owner, self.change, self.stamp = owner, change, stamp
+        self.outer: Scope | None = outer
+        around = outer.policy
         self.policy: Policy = change.apply(around, enclosed=owner is not None and around.checking)
-        if outer and self.policy.intercepting:
-            _thread.scopes.add(self)
+        if self.policy.intercepting:
+            _thread.scopes = [*filter(ref.__call__, _thread.scopes), ref(self)]
 
     def chain(self) -> list["Scope"]:
-        """The scopes from this one outwards, the default left out."""
-        return [self, *self.outer.chain()] if self.outer else []
+        """The scopes from this one outwards, the root left out."""
+        chain, scope = [], self
+        while scope.outer:
+            chain.append(scope)
+            scope = scope.outer
+        return chain
+
+
+class Root(Scope):
+    """The start of a chain: the default, or a policy that is lent to backward or to a thread."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.outer = policy, None
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scopes: WeakSet[Scope] = WeakSet()  # those that some task here may still be in
+        #: Those that some task here may still be in. A `WeakSet` would run Python code when one
+        #: dies, and a Ctrl-C that arrives in such code is swallowed.
+        self.scopes: list[ref[Scope]] = []
         self.visitors = 0
 
 
 _thread = _Thread()
-DEFAULT = Scope(None, Change(), None)
+OFF = Policy()
+DEFAULT = Root(OFF)
 SCOPE: ContextVar[Scope] = ContextVar("torchseterr", default=DEFAULT)
 
 
@@ -62,7 +75,7 @@ def leave(owner: object) -> int | None:
 def amend(change: Change) -> None:
     """Changes the innermost scope, so that its end undoes the change."""
     scope = SCOPE.get()
-    if scope is DEFAULT:
+    if scope.outer is None:
         enter(None, change)
     else:
         SCOPE.set(Scope(scope.owner, scope.change.then(change), scope.outer, scope.stamp))
@@ -71,12 +84,6 @@ def amend(change: Change) -> None:
 def amend_default(change: Change) -> None:
     DEFAULT.policy = change.apply(DEFAULT.policy, enclosed=False)
     _relink(SCOPE.get().chain(), DEFAULT)
-
-
-def adopt(policy: Policy) -> Scope:
-    """Puts in force a policy that another thread or process made."""
-    SCOPE.set(scope := Scope(None, Change.to(policy), DEFAULT))
-    return scope
 
 
 @contextmanager
@@ -100,6 +107,7 @@ def thread_needs_interception() -> bool:
     """Whether the running code, or any other task of this thread, is under a checking policy."""
     if current().intercepting or _thread.visitors:
         return True
-    if set(_thread.scopes).difference(SCOPE.get().chain()):
+    alive = {scope for link in _thread.scopes if (scope := link())}
+    if alive.difference(SCOPE.get().chain()):
         return True
-    return in_event_loop() and (DEFAULT.policy.intercepting or bool(_thread.scopes))
+    return in_event_loop() and (DEFAULT.policy.intercepting or bool(alive))

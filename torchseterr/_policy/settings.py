@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Protocol
 
-from .._categories import CATEGORIES, OPT_IN, Action
+from .._categories import CATEGORIES, OPT_IN, OPTIONS, Action
 from .._event import Event
 from .._site.site import Site
 from .allowlist import Rule
@@ -17,6 +18,10 @@ class Writer(Protocol):
 Handler = Callable[[str, Event], object] | Writer
 
 
+#: The action, never set by a user, for a category that only a `guard` is interested in.
+KEEP = "keep"
+
+
 @dataclass(frozen=True, slots=True)
 class Policy:
     actions: Mapping[str, Action] = field(
@@ -25,31 +30,50 @@ class Policy:
     handler: Handler | None = None
     allow: tuple[Rule, ...] = ()
     deferred: bool = False
+    every: int = 100
+    skip: bool = False
+    lenient: bool = False
+    bundle: Path | None = None
     nansafe: bool = False
-    #: Graphs keep their calls' operands, so that a backward fault can go into a bundle.
-    keep_calls: bool = False
+    #: The categories whose faults a `guard` must hear of, even if their action is `ignore`.
+    guarded: frozenset[str] = frozenset()
+    #: A `guard` writes bundles, to a folder of its own.
+    guard_bundles: bool = False
     #: Nested in a checked scope: values are still marked, even if every action is `ignore`.
     enclosed: bool = False
 
     # Derived once, because every torch call reads them.
     checking: bool = field(init=False)
     intercepting: bool = field(init=False)
+    #: `under` or `precision` is on, so finite results need a look too.
     thorough: bool = field(init=False)
+    #: A fault comes with its call's operands, for a bundle.
+    keeps_calls: bool = field(init=False)
+    #: Nothing above is special, so a call can take the mode's short path.
     ordinary: bool = field(init=False)
-    defers: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        checking = self.enclosed or any(action != "ignore" for action in self.actions.values())
+        acts = any(action != "ignore" for action in self.actions.values())
+        checking = acts or self.enclosed or bool(self.guarded)
         thorough = any(self.actions[category] != "ignore" for category in OPT_IN)
-        special = thorough or self.deferred or self.keep_calls or self.nansafe
+        keeps_calls = self.guard_bundles or self.bundle is not None
+        special = thorough or keeps_calls or self.nansafe
         object.__setattr__(self, "checking", checking)
         object.__setattr__(self, "intercepting", checking or self.nansafe)
-        object.__setattr__(self, "defers", checking and self.deferred and not thorough)
         object.__setattr__(self, "thorough", thorough)
+        object.__setattr__(self, "keeps_calls", keeps_calls)
         object.__setattr__(self, "ordinary", checking and not special)
+
+    def action(self, category: str) -> str:
+        action = self.actions[category]
+        return KEEP if action == "ignore" and category in self.guarded else action
 
     def allows(self, category: str, op: str, site: Site) -> bool:
         return any(category in rule.categories and rule.matches(op, site) for rule in self.allow)
+
+    def holds_faults_at(self, site: Site) -> bool:
+        """Whether a fault there waits to see if it is used, instead of being reported at once."""
+        return self.lenient or site.in_library
 
 
 @dataclass(frozen=True)
@@ -63,7 +87,7 @@ class Change:
     @classmethod
     def to(cls, policy: Policy) -> "Change":
         """The change that turns any policy into this one."""
-        names = ("handler", "allow", "deferred", "nansafe", "keep_calls", "enclosed")
+        names = ("handler", "allow", *OPTIONS, "nansafe", "guarded", "guard_bundles", "enclosed")
         return cls(policy.actions, {name: getattr(policy, name) for name in names})
 
     def then(self, later: "Change") -> "Change":
@@ -75,6 +99,8 @@ class Change:
         )
 
     def apply(self, policy: Policy, *, enclosed: bool) -> Policy:
-        fields = {"allow": policy.allow, "enclosed": enclosed, **self.fields}
+        # What a scope inside a guarded step ignores, the guard ignores too.
+        guarded = policy.guarded.difference(c for c, a in self.actions.items() if a == "ignore")
+        fields = {"allow": policy.allow, "enclosed": enclosed, "guarded": guarded, **self.fields}
         fields["allow"] += self.also_allow
         return replace(policy, actions={**policy.actions, **self.actions}, **fields)

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.nn import Module
 
-from .._judge.value import Value
+from .._core.screens import extremes
+from .._core.value import Value
 from .._ops.limits import limits, mask_level, name_of
-from .._screen.immediate import extremes
 from .._site.modules import paths_in, running_modules
 from .._torch_private import tree_leaves, unobserved
 

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from typing_extensions import Self
 
-from .._actions import LISTENERS, act
+from .._actions import COLLECTED, LISTENERS, act
 from .._api import errstate
 from .._atomic import writing
 from .._categories import require_category
@@ -74,7 +74,12 @@ class Recording:
             self._step += id(optimizer) == self._pacemaker
 
     def _after_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not self._ranges or not self._is_mine():
+        if (
+            torch.compiler.is_compiling()
+            or not self._ranges
+            or not self._is_mine()
+            or COLLECTED.get() is not None
+        ):
             return
         if self._ranges.add(module, output, self._step) and not (
             self._pacemaker or torch.is_grad_enabled()

@@ -1,22 +1,30 @@
 """Finds the modules that are running, from the Python stack, with no hook on any of them."""
 
 import sys
-from types import FrameType
-from weakref import WeakValueDictionary, ref
+from collections.abc import Callable
+from functools import partial
+from inspect import CO_OPTIMIZED
+from types import CodeType, FrameType
+from typing import TypeVar, cast
+from weakref import ref
 
 from torch.nn import Module
 
-from .._torch_private import MODULE_CALL, MODULE_ENTRY
+from .._torch_private import COMPILED_CHILD, MODULE_CALL, MODULE_ENTRY
 
 #: Innermost first. Weak, because autograd graphs keep chains and modules can keep graphs.
 Chain = tuple["ref[Module]", ...]
 
+_T = TypeVar("_T")
+#: Before Python 3.13, `f_locals` is a copy of a frame's variables, which stays with the frame.
+_SNAPSHOTS = sys.version_info < (3, 13)
 _CACHE = "<torchseterr modules>"
-_never_a_module: dict[int, object] = {}  # by id, as hashing code is slow; the value pins the id
-_roots: WeakValueDictionary[int, Module] = WeakValueDictionary()
+#: For a method that was seen on a plain object: its code, which pins the id, and its class.
+_plain_methods: dict[int, tuple[CodeType, "ref[type]"]] = {}
+_roots: dict[int, "ref[Module]"] = {}
 
 
-def running_modules(frame: FrameType | None) -> Chain:
+def running_modules(frame: FrameType | None, methods: bool = True) -> Chain:
     """Every module that is `self` in `frame` or in a frame that led to it."""
     found: list[ref[Module]] = []
     while frame is not None:
@@ -27,36 +35,72 @@ def running_modules(frame: FrameType | None) -> Chain:
             variables = (back if back and back.f_code is MODULE_ENTRY else frame).f_locals
             chain = variables.get(_CACHE)
             if chain is None:
-                outer = running_modules(back and back.f_back)
+                outer = running_modules(back and back.f_back, methods)
                 chain = variables[_CACHE] = (ref(variables["self"]), *outer)
                 if not outer:
                     remember(variables["self"])
             return (*found, *chain) if found else chain
-        if id(code) not in _never_a_module and (back is None or back.f_code is not MODULE_CALL):
-            is_method = code.co_argcount and code.co_varnames[0] == "self"
-            owner = local_variable(frame, "self") if is_method else None
-            if isinstance(owner, Module):
-                found.append(ref(owner))
-                remember(owner)
-            else:
-                _never_a_module[id(code)] = code
+        if code.co_argcount and code.co_varnames[0] == "self":
+            if methods and (back is None or back.f_code is not MODULE_CALL):
+                if (owner := _module_of_method(frame)) is not None:
+                    found.append(ref(owner))
+                    remember(owner)
+        elif not code.co_flags & CO_OPTIMIZED and _SNAPSHOTS:
+            # `exec`, `eval` or a debugger's prompt. It may be working on its caller's snapshot,
+            # and to read that again would undo its assignments.
+            methods = False
+        elif code is START_OF_REPLAY:
+            break
         frame = back
     return tuple(found)
 
 
-def local_variable(frame: FrameType, name: str) -> object:
+def _module_of_method(frame: FrameType) -> Module | None:
+    code = frame.f_code
+    if (known := _plain_methods.get(id(code))) and (home := known[1]()):
+        if not _has_module_below(home):
+            return None
+    owner = _self_in(frame)
+    if issubclass(type(owner), Module):
+        return cast(Module, owner)
+    if homes := [each for each in type(owner).__mro__[:-1] if code.co_name in vars(each)]:
+        _plain_methods[id(code)] = code, ref(homes[-1])
+    return None
+
+
+def _has_module_below(cls: type) -> bool:
+    below: list[type] = type.__subclasses__(cls)
+    return any(issubclass(each, Module) or _has_module_below(each) for each in below)
+
+
+def _self_in(frame: FrameType) -> object:
     variables = frame.f_locals
-    value = variables.get(name)
-    # Before Python 3.13 this was a snapshot, which would keep the frame's tensors alive.
-    # It is ours to empty unless the program holds it too, from `locals()`.
-    if sys.version_info < (3, 13) and sys.getrefcount(variables) <= 3:
-        variables.clear()
-    return value
+    owner = variables.get("self")
+    # The snapshot that we have just caused would keep the method's tensors alive after it has let
+    # go of them. Python fills these entries in again whenever the program asks for them. What
+    # `exec` has added stays, and so does a snapshot that the program or a debugger is holding.
+    if _SNAPSHOTS and frame.f_trace is None and sys.getrefcount(variables) <= 3:
+        for name in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            variables.pop(name, None)
+    return owner
+
+
+def start_of_replay(function: Callable[[], _T]) -> _T:
+    """Marks the stack: what lies outside this frame is no part of a replayed call's site."""
+    return function()
+
+
+START_OF_REPLAY = start_of_replay.__code__
 
 
 def remember(module: Module) -> None:
-    if _roots.get(id(module)) is not module:
-        _roots[id(module)] = module
+    if (known := _roots.get(key := id(module))) is None or known() is not module:
+        _roots[key] = ref(module, partial(_roots.pop, key))
+
+
+def known_models() -> list[Module]:
+    """The outermost modules that were seen to run, oldest first."""
+    return [root for link in list(_roots.values()) if (root := link()) is not None]
 
 
 def paths_in(root: Module) -> dict[int, str]:
@@ -65,13 +109,13 @@ def paths_in(root: Module) -> dict[int, str]:
 
 
 def without_wrappers(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+    return ".".join(part for part in path.split(".") if part != COMPILED_CHILD)
 
 
 def owner_of_parameter(parameter: object) -> tuple[Chain, str] | None:
     """The modules around a parameter and its name, among the models that were seen to run."""
     best = None
-    for root in list(_roots.values()):
+    for root in known_models():
         for name, candidate in root.named_parameters():
             if candidate is parameter and (best is None or len(name) > len(best[1])):
                 best = root, name

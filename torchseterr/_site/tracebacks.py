@@ -1,6 +1,14 @@
 """Makes an error's traceback end at the user's call."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from .._event import NumericalError
+from .._torch_private import keep_from_dynamo
 from .owners import Owner, owner_of
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def end_at_the_call(error: BaseException) -> None:
@@ -13,3 +21,18 @@ def end_at_the_call(error: BaseException) -> None:
     if head and last:
         last.tb_next = None
         error.__traceback__ = head.tb_next
+
+
+def entry_point(function: _F) -> _F:
+    """For a function of ours that the program calls, and that can report a fault."""
+
+    @wraps(function)
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except NumericalError as error:
+            end_at_the_call(error)
+            raise
+
+    keep_from_dynamo(entered, callees=False)
+    return cast(_F, entered)

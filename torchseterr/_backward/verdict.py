@@ -1,0 +1,81 @@
+"""Names a fault that was born in one autograd node."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._core.births import Details, infinity_category, originate
+from .._core.graph import Graph
+from .._core.node_run import NodeRun
+from .._core.origins import Origin, Until
+from .._core.parts import some
+from .._core.value import Value
+from .._explain.backward import explain_node
+from .._ops import poles
+from .._ops.limits import FLOATS
+from .._ops.names import key_of_node
+from .._policy.settings import Policy
+from .._site.site import Site
+
+
+def find_births(
+    run: NodeRun, output: Value, new: Tensor, policy: Policy, site: Site, graph: Graph
+) -> list[tuple[Origin, Tensor]]:
+    """The origins for the `new` bad elements of an output, which nothing that went in explains."""
+    if run.note and run.note.replay:  # a compiled graph
+        if run.replayed is None:
+            gradients = [value.numbers if value else None for value in run.inputs]
+            run.replayed = run.note.replay(gradients, output, policy)
+        return [(origin, new) for origin in run.replayed]
+    births = []
+    for category, mask in _categories(run, output, new):
+        if some(mask):
+            if category not in run.born:
+                details = partial(_details, run, category, output, mask, graph)
+                reproduce = run.note.reproduce if run.note else None
+                run.born[category] = originate(
+                    category, run.key, site, policy, Until.DELIVERY, details, reproduce
+                )
+            births.append((run.born[category], mask))
+    return births
+
+
+def _details(run: NodeRun, category: str, output: Value, mask: Tensor, graph: Graph) -> Details:
+    return run.fields(output, mask) | explain_node(run, category, output, mask, graph)
+
+
+def _categories(run: NodeRun, output: Value, new: Tensor) -> list[tuple[str, Tensor]]:
+    nan, inf = new & output.nan, new & output.inf
+    saved = [Value.of(tensor, name) for name, tensor in (run.saved or {}).items()]
+    odd = [value for value in saved if value and not value.finite and not value.marks]
+    inner = run.inner
+    if inner is None and some(nan) and any(some(value.nan) for value in odd):
+        return [("nan", new)]  # the forward pass was not checked, or let it through
+    if inner is None and odd and some(inf):
+        return [("inf", inf), ("invalid", nan)]
+    if inner and inner.overflowed:
+        return [("over", new), ("invalid", nan)]
+    if inner is None:
+        keys = (run.key, key_of_node(run.node.name()))
+        exact = any(map(poles.derivative_has_poles, keys))
+    else:
+        exact = inner.category == "divide" or poles.derivative_has_poles(run.key)
+    return [(infinity_category(exact), inf), ("invalid", nan)]
+
+
+def find_underflow(run: NodeRun, output: Value, policy: Policy, site: Site) -> list[Origin]:
+    if output.dtype not in FLOATS or "under" in run.born:
+        return []
+    output = output.whole or output
+    small = output.data.abs() < torch.finfo(output.dtype).tiny
+    if not some(small) or not (inner := run.microscope.underflowed_in):
+        return []
+    extra: Details = {
+        "symptom": "zero or subnormal",
+        "why": f"{inner} turned nonzero values into zero",
+    }
+    run.born["under"] = originate(
+        "under", run.key, site, policy, Until.USE, lambda: run.fields(output, small) | extra
+    )
+    return [run.born["under"]]

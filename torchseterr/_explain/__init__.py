@@ -1,0 +1,1 @@
+"""The report's `why` and `try`, from evidence."""

@@ -1,0 +1,1 @@
+"""Torch calls: how they are intercepted (`mode`), and their verdict (`verdict`)."""

@@ -1,0 +1,1 @@
+"""Every patch, and when it comes and goes."""

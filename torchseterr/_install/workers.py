@@ -1,0 +1,103 @@
+"""Hands the caller's policy to spawned processes and to `DataParallel`'s threads.
+
+A forked process has it anyway.
+"""
+
+import pickle
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from functools import partial
+from importlib import import_module
+from operator import methodcaller
+from types import ModuleType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from .._actions import paused
+from .._categories import OPTIONS
+from .._core import steps
+from .._core.steps import LENT
+from .._event import NumericalError
+from .._forward.mode import Checker, with_checker
+from .._policy.scopes import SCOPE, Root, current
+from .._site.tracebacks import entry_point
+
+
+def checked_process_start(original: Callable[..., Any]) -> Callable[..., Any]:
+    def start(process: object) -> Any:
+        if not current().checking:
+            return original(process)
+        try:
+            vars(process)["torchseterr"] = _Inheritance()
+            return original(process)
+        finally:
+            vars(process).pop("torchseterr", None)
+
+    return start
+
+
+class _Inheritance:
+    """Is pickled with a process, and calls `set_default` there as it is unpickled."""
+
+    def __reduce__(self) -> Any:
+        policy = current()
+        handler = policy.handler if _can_travel(policy.handler) else None
+        # A handler that cannot travel cannot be called, and the worker must not fall silent.
+        actions = {
+            c: "warn" if action == "call" and not handler else action
+            for c, action in policy.actions.items()
+        }
+        entries = ((_portable(rule.entry), rule.categories) for rule in policy.allow)
+        allow = {entry: categories for entry, categories in entries if _can_travel(entry)}
+        options = {name: getattr(policy, name) for name in OPTIONS}
+        return methodcaller("set_default", call=handler, allow=allow, **actions, **options), (
+            _Package(),
+        )
+
+
+class _Package:
+    def __reduce__(self) -> Any:
+        return import_module, (__name__.partition(".")[0],)
+
+
+def _portable(entry: object) -> object:
+    if isinstance(entry, Module):  # its copy in the child would be another instance
+        return None
+    return entry.__name__ if isinstance(entry, ModuleType) else entry
+
+
+def _can_travel(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return value is not None
+
+
+def checked_parallel_apply(original: Callable[..., Any]) -> Callable[..., Any]:
+    @entry_point
+    def parallel_apply(modules: Sequence[Module], *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not current().intercepting or paused.active or len(modules) < 2:
+            return original(modules, *args, **kwargs)
+        errors: list[NumericalError] = []
+        scope, now = Root(current()), steps.progress()
+
+        def run(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            SCOPE.set(scope)
+            LENT.set(now)
+            try:
+                return with_checker(Checker(), module, *args, **kwargs)
+            except NumericalError as error:
+                errors.append(error)
+                raise
+
+        try:
+            return original(
+                [partial(Context().run, run, module) for module in modules], *args, **kwargs
+            )
+        except NumericalError:  # which torch has rebuilt from its text, with no event
+            raise errors[0] from None
+
+    return parallel_apply

@@ -1,1 +1,0 @@
-"""`why` and `try`, from evidence gathered after a hit. With no evidence, there is no `why`."""

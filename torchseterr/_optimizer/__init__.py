@@ -1,0 +1,1 @@
+"""Updates: how they are intercepted (`updates`), their verdict (`verdict`), and `skip`."""

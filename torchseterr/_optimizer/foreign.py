@@ -1,0 +1,101 @@
+"""Under `deferred`, the update of an optimizer that is not torch's own is one call too.
+
+Its `step` cannot be wrapped, because a scheduler keeps the function that it first saw. So the mode
+stays on, and lets the calls pass for as long as that `step` is on the stack.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._core import steps
+from .._core.origins import Fault
+from .._core.screens import all_finite
+from .._core.steps import Count, trained_by
+from .._forward.mode import Checker, present_checker
+from .._ops.arguments import Args, Kwargs
+from .._ops.table import Kind, Op
+from .._policy.settings import Policy
+from .._site.site import here
+from .._torch_private import OPTIMIZER_STEP, unobserved
+from .verdict import Update, judge_update, name_of_step
+
+
+class _PassBy:
+    def __init__(self, checker: Checker, step: FrameType) -> None:
+        self.checker, self.step = checker, step
+
+    def __call__(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self.step:
+            frame = frame.f_back
+        if frame is None:  # an exception has ended the update
+            self.checker.detour = None
+        return op.func(*args, **kwargs) if frame and op.kind is not Kind.BACKWARD else proceed()
+
+
+def begin_foreign_update(optimizer: Optimizer, count: Count, policy: Policy) -> None:
+    """The first update, each Nth and the one after a fault are checked call by call.
+
+    So is every one under a guard, whose report of a fault in the update is always whole.
+    """
+    if (
+        not policy.deferred
+        or policy.guarded
+        or count.is_suspect
+        or not count.updates % policy.every
+    ):
+        count.is_suspect = False
+        return
+    checker, is_torchs = (
+        present_checker(),
+        type(optimizer).step.__module__.startswith("torch.optim"),
+    )
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    if checker and not (checker.detour or is_torchs):
+        if step := next((frame for frame in frames if frame.f_code is OPTIMIZER_STEP), None):
+            checker.detour = _PassBy(checker, step)
+
+
+def end_foreign_update() -> None:
+    if (checker := present_checker()) and isinstance(checker.detour, _PassBy):
+        checker.detour = None
+
+
+def check_foreign_update(optimizer: Optimizer, policy: Policy) -> list[Fault]:
+    checker = present_checker() if policy.deferred else None
+    if (
+        not (checker and isinstance(checker.detour, _PassBy))
+        or checker.detour.step.f_locals["args"][0] is not optimizer
+    ):
+        return []
+    checker.detour = None
+    with unobserved():
+        parameters = [each for each in trained_by(optimizer) if each.grad is not None]
+        states = [optimizer.state.get(each, {}) for each in parameters]
+        columns: dict[str, list[Tensor | None]] = {"params": list(parameters)}
+        for name in {name for state in states for name in state if isinstance(name, str)} - {
+            "params",
+            "grads",
+        }:
+            columns[name] = [
+                value if isinstance(value := state.get(name), Tensor) else None for state in states
+            ]
+        if all_finite(
+            [tensor for column in columns.values() for tensor in column if tensor is not None]
+        ):
+            return []
+        steps.count_of(optimizer).is_suspect = True
+        arguments = {
+            **optimizer.param_groups[0],
+            **columns,
+            "grads": [each.grad for each in parameters],
+        }
+        return judge_update(
+            Update(None, name_of_step(optimizer), arguments, list(columns), "grads", policy, here())
+        )

@@ -1,0 +1,107 @@
+"""Hooks around every optimizer's `step`: they count it, and withhold it for `skip` or a guard."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .._actions import contained, paused, report
+from .._core import steps
+from .._core.steps import Withholding
+from .._policy.scopes import current
+from .._site.tracebacks import entry_point
+from .._torch_private import keep_from_dynamo, never_compiled
+from .foreign import begin_foreign_update, check_foreign_update, end_foreign_update
+from .skipping import decide
+
+
+@cache
+def hook_optimizers() -> None:
+    """Global hooks also see an optimizer that is inside a trainer's wrapper.
+
+    They stay for good: torch loops over their dictionary, so a change to it, from another thread
+    or the garbage collector, could fail an update.
+    """
+    register_optimizer_step_pre_hook(_hook(_before_step))
+    register_optimizer_step_post_hook(_hook(_after_step))
+
+
+def _hook(function: Callable[[Optimizer, Any, Any], Any]) -> Callable[[Optimizer, Any, Any], Any]:
+    outside_the_graph = never_compiled(function)
+
+    @entry_point
+    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            return function(optimizer, args, kwargs)
+        # A compiled update's graph is broken only for a setting that may have to stop it.
+        return outside_the_graph(optimizer, args, kwargs) if Withholding.anywhere else None
+
+    keep_from_dynamo(function)
+    return hook
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    policy, count = current(), steps.count_of(optimizer)
+    steps.begin_update(optimizer)
+    if paused.active or not (policy.skip or policy.guarded or policy.deferred):
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        decide(optimizer, policy)
+        begin_foreign_update(optimizer, count, policy)
+        return None
+
+    @wraps(closure)
+    def evaluate_and_decide(*args: Any, **kwargs: Any) -> Any:
+        end_foreign_update()
+        loss = closure(*args, **kwargs)
+        decide(optimizer, policy)
+        begin_foreign_update(optimizer, count, policy)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], evaluate_and_decide, *args[2:]), kwargs
+    return args, kwargs | {"closure": evaluate_and_decide}
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    try:
+        for guard in steps.progress().guards:
+            guard.after_update(optimizer)
+        with contained("an optimizer's update"):
+            report(check_foreign_update(optimizer, current()))
+    finally:
+        steps.end_update(optimizer)
+
+
+def checked_scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    """An update that the scaler skips counts too, and ends the step that a fault has spoiled."""
+
+    @entry_point
+    def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if (
+            is_dynamo_compiling()
+            or not scaler.is_enabled()
+            or not current().checking
+            or paused.active
+        ):
+            return original(scaler, optimizer, *args, **kwargs)
+        now = steps.progress()
+        begun = now.begun
+        returned = original(scaler, optimizer, *args, **kwargs)
+        if now.begun == begun:
+            # A trainer may hand the scaler a wrapper, whose own optimizer the hooks have counted.
+            inner = getattr(optimizer, "optimizer", optimizer)
+            steps.begin_update(inner)
+            decide(inner, current(), scaler_skips=True)
+            steps.end_update(inner)
+        return returned
+
+    return step

@@ -1,0 +1,130 @@
+"""An optimizer's update is one call: its functional form runs unwatched, and is then screened.
+
+Closures run outside that function. Optimizers that have none are checked call by call, except
+under `deferred`: see `stepping.py`.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from .._actions import contained, paused, report
+from .._core import marks, steps
+from .._core.origins import Fault
+from .._core.screens import all_finite
+from .._forward.mode import present_checker, with_checker
+from .._ops.arguments import Kwargs
+from .._policy.scopes import current
+from .._policy.settings import Policy
+from .._site.site import here, running_optimizer
+from .._site.tracebacks import entry_point
+from .._torch_private import coo_parts, is_building_a_graph, unobserved
+from .verdict import Update, judge_update, name_of_step
+
+# A bad value in a numerator shows in the parameter. One in a denominator may not.
+_NUMERATORS = ("state_steps", "exp_avgs", "momentum_buffer_list", "muon_momentum_bufs")
+
+
+@cache
+def functional_forms() -> list[tuple[ModuleType, str]]:
+    """Each optimizer's module has a function of its own name, which its `step` calls."""
+    classes = (each for each in vars(torch.optim).values() if isinstance(each, type))
+    named = (
+        (sys.modules[name], name.rpartition(".")[2].lstrip("_"))
+        for name in sorted({each.__module__ for each in classes})
+    )
+    return [
+        (module, name) for module, name in named if inspect.isfunction(getattr(module, name, None))
+    ]
+
+
+def checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
+    names = list(inspect.signature(original).parameters)
+
+    @entry_point
+    def update(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not _is_one_call(policy := current(), kwargs):
+            return original(*args, **kwargs)
+        returned = with_checker(None, original, *args, **kwargs)
+        with contained("an optimizer's update"):
+            report(
+                _check(original, dict(zip(names, args, strict=False), **kwargs), names[1], policy)
+            )
+        return returned
+
+    return update
+
+
+def _is_one_call(policy: Policy, kwargs: Kwargs) -> bool:
+    if policy.actions["under"] != "ignore" or kwargs.get("differentiable"):
+        return False  # both need to see each call
+    return policy.checking and not (
+        paused.active or is_building_a_graph() or present_checker() is None
+    )
+
+
+def _check(
+    function: Callable[..., Any], arguments: dict[str, Any], grads: str, policy: Policy
+) -> list[Fault]:
+    count = len(arguments["params"])
+    lists = [
+        n
+        for n, value in arguments.items()
+        if type(value) is list and len(value) == count and n != grads
+    ]
+    with unobserved():
+        screened = [arguments[name] for name in lists if name not in _NUMERATORS]
+        if any(map(_is_sparse, arguments[grads])):
+            columns = zip(arguments[grads], *(arguments[name] for name in lists), strict=True)
+            state = [part for grad, *tensors in columns for part in _touched(grad, tensors)]
+        else:
+            state = [tensor for each in screened for tensor in each if tensor is not None]
+        if all_finite(state):
+            return []
+        optimizer = running_optimizer()
+        name = name_of_step(optimizer) if optimizer else f"torch.optim.{function.__name__}"
+        return judge_update(Update(function, name, arguments, lists, grads, policy, here()))
+
+
+_is_sparse = attrgetter("is_sparse")
+
+
+def _touched(grad: Tensor, tensors: list[Tensor | None]) -> list[Tensor]:
+    """A sparse gradient changes only its own rows, unless a momentum remembers others."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if not grad.is_sparse or any(map(_is_sparse, present)):
+        return present
+    index = tuple(coo_parts(grad)[0])
+    return [tensor.detach()[index] for tensor in present if tensor.shape == grad.shape]
+
+
+def unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For bookkeeping, which reads many attributes and computes nothing."""
+
+    def bookkeeping(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        return with_checker(None, original, *args, **kwargs)
+
+    return bookkeeping
+
+
+def checked_zero_grad(original: Callable[..., Any]) -> Callable[..., Any]:
+    def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> Any:
+        if is_dynamo_compiling():
+            return original(optimizer, set_to_none)
+        steps.count_of(optimizer)
+        if marks.MARKED and not set_to_none:  # which ends the gradients' marks, so it must be seen
+            return original(optimizer, set_to_none)
+        return with_checker(None, original, optimizer, set_to_none)
+
+    return zero_grad

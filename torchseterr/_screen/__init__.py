@@ -1,1 +1,0 @@
-"""Cheap tests of whether a call needs a closer look. They run on the tensor's own device."""
