@@ -24,23 +24,23 @@ from torchseterr import errstate, guard, nansafe, record
 CORE = ("mlp", "gpt", "resnet", "decode")
 RAISE = partial(errstate, all="raise")
 DEFERRED = partial(errstate, all="raise", deferred=True)
+LONG_RUN = partial(errstate, all="warn", deferred=True, skip=True, bundle="faults")
 
 
-def compare(title, workload, scopes, options, guarded=False, device="cpu"):
+def compare(title, workload, scopes, options, guarded=False):
     variants = {name: (scope, workload.step) for name, scope in {"": nullcontext, **scopes}.items()}
     if guarded and workload.optimizer:
         decorate = guard(workload.model, workload.optimizer)
         variants["guard"] = nullcontext, decorate(workload.step)
-        if workload.batch:
-            step = decorate(lambda *batch: workload.step())
-            variants["guard, with a batch to keep"] = nullcontext, partial(step, *workload.batch)
-    print_ratios(title, best_times(variants, options.seconds, device))
+    print_ratios(title, best_times(variants, options.seconds))
 
 
 def core(options):
-    for name in CORE:
-        scopes = {"all=raise": RAISE, "an empty mode": peers.EmptyMode}
-        compare(name, getattr(workloads, name)(), scopes, options, guarded=True)
+    builders = {name: getattr(workloads, name) for name in CORE} | {"decode, 16 layers": partial(workloads.decode, 16)}
+    for name, build in builders.items():
+        if options.only in name:
+            scopes = {"all=raise": RAISE, "deferred": DEFERRED, "the long-run line": LONG_RUN, "an empty mode": peers.EmptyMode}
+            compare(name, build(), scopes, options, guarded=True)
 
 
 def peers_(options):
@@ -68,7 +68,7 @@ def models(options):
     }
     for name, build in builders.items():
         if options.only in name:
-            compare(name, build(), {"all=raise": RAISE}, options, guarded=True)
+            compare(name, build(), {"all=raise": RAISE, "deferred": DEFERRED}, options, guarded=True)
 
 
 @contextmanager
@@ -84,7 +84,6 @@ def features(options):
         "all=ignore": partial(errstate, all="ignore"),
         "all=raise": RAISE,
         "1,000 allowlist entries": partial(RAISE, allow=[f"layer.{i}.*" for i in range(1000)]),
-        "deferred": DEFERRED,
         "under": partial(errstate, under="call", call=lambda kind, event: None),
         "precision": partial(errstate, precision="call", call=lambda kind, event: None),
         "record": record,

@@ -21,6 +21,19 @@ class Workload:
     batch: tuple = ()
 
 
+class Net(nn.Module):
+    """A model from its parts and a function that uses them."""
+
+    def __init__(self, parts, forward):
+        super().__init__()
+        self.parts, self.forward = parts, forward
+
+
+def learner(parts, loss):
+    model = Net(parts, loss)
+    return training(model, model)
+
+
 def training(model, loss, autocast=None, batch=()):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     device = next(model.parameters()).device.type
@@ -75,9 +88,9 @@ def resnet(depth=18, images=(8, 3, 64, 64), device="cpu", autocast=None):
     return training(model, lambda: model(x, labels=y).loss, autocast, (x, y))
 
 
-def decode():
+def decode(layers=4):
     config = transformers.LlamaConfig(
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         hidden_size=256,
         intermediate_size=688,
         num_attention_heads=4,
@@ -112,7 +125,7 @@ def lstm():
         logits = model[2](model[1](model[0](ids))[0])
         return F.cross_entropy(logits.flatten(0, 1), ids.flatten())
 
-    return training(model, loss)
+    return learner(model, loss)
 
 
 def graph_network(nodes=4000, edges=20_000):
@@ -126,7 +139,7 @@ def graph_network(nodes=4000, edges=20_000):
             hidden = F.relu(layer(hidden + messages / 5))
         return hidden.square().mean()
 
-    return training(model, loss)
+    return learner(model, loss)
 
 
 def recommender():
@@ -138,7 +151,7 @@ def recommender():
         features = torch.cat([table(row) for table, row in zip(tables, ids, strict=True)], 1)
         return F.binary_cross_entropy_with_logits(head(features), clicked)
 
-    return training(nn.ModuleList([tables, head]), loss)
+    return learner(nn.ModuleList([tables, head]), loss)
 
 
 def masked_attention():
@@ -153,7 +166,7 @@ def masked_attention():
             hidden = hidden + (weights @ v).transpose(1, 2).flatten(2)
         return hidden.square().mean()
 
-    return training(model, loss)
+    return learner(model, loss)
 
 
 def integers(size=200_000, dtype=torch.int64):

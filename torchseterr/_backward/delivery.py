@@ -15,7 +15,7 @@ from .._core import marks, steps
 from .._core.graph import Graph
 from .._core.origins import ALLOWED, FROM_UNIT, KNOWN, Fault, Origin
 from .._core.screens import is_finite, magnitudes, non_finite
-from .._core.steps import MOMENTS, is_distributed
+from .._core.steps import is_distributed
 from .._core.value import Value
 from .._ops.limits import limits
 from .._site.modules import owner_of_parameter
@@ -129,11 +129,9 @@ class Delivery:
         if backward.units and every_leaf and 2 * len(grads) < len(leaves):
             for span in backward.units.met:  # hooks take the gradients away, as sharding does
                 span.demote(True)
-        bad = set(map(id, non_finite(list(grads.values()))))
+        bad = set(map(id, non_finite(steps.progress().immodest(list(grads.values())))))
         if marks.MARKED:  # from an earlier step, on a storage that is used again
             marks.blanket((grad for grad in grads.values() if id(grad) not in bad), None)
-        if not bad:
-            steps.progress().screened = next(MOMENTS), list(map(ref, grads.values()))
         unseen = [
             node for node, grad in grads.items() if id(grad) in bad and node not in self.spoiled
         ]

@@ -103,6 +103,10 @@ def _end(backward: Pass, delivery: Delivery, *, keeps_graph: bool) -> None:
         backward.handles.pop().remove()
     with contained("the end of a backward pass"):
         delivery.finish()
+        now = steps.progress()
+        while now.after_backward and not backward.outer:
+            with private.unobserved():
+                now.after_backward.pop()()
     if not backward.outer:
         _let_go(backward, keeps_graph=keeps_graph)
 

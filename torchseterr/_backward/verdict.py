@@ -28,9 +28,15 @@ def find_births(
             gradients = [value.numbers if value else None for value in run.inputs]
             run.replayed = run.note.replay(gradients, output, policy)
         return [(origin, new) for origin in run.replayed]
-    births = []
+    births: list[tuple[Origin, Tensor]] = []
     for category, mask in _categories(run, output, new):
-        if some(mask):
+        # Where a steep derivative meets a gradient of zero it makes a NaN, which is the same fault.
+        same = [
+            origin for origin, _ in births if origin.is_reported and origin.explains_nan(policy)
+        ]
+        if category == "invalid" and same and some(mask):
+            births.append((same[0], mask))
+        elif some(mask):
             if category not in run.born:
                 details = partial(_details, run, category, output, mask, graph)
                 reproduce = run.note.reproduce if run.note else None

@@ -121,6 +121,14 @@ def sums(tensors: Sequence[Tensor]) -> list[float]:
     return numbers
 
 
+def bounds(tensors: Sequence[Tensor]) -> list[float]:
+    """For each, a number that no magnitude in it exceeds, from the quickest screen that gives one."""
+    if all(map(_is_on_host, tensors)):
+        return list(map(magnitude, tensors))
+    totals = iter(sums([each for each in tensors if not each.is_cpu]))  # of absolute values, there
+    return [magnitude(each) if each.is_cpu else next(totals) for each in tensors]
+
+
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     """With one wait for a device. False also for some very large values."""
     with no_torch_function():

@@ -18,6 +18,7 @@ from .._event import Event
 from .._policy.scopes import current
 from .._torch_private import is_fsdp1, is_joining, unobserved
 from .origins import Fault, Origin
+from .screens import bounds
 from .spans import Span
 from .streams import Streams
 
@@ -56,8 +57,10 @@ class Count:
         self.last_skipped = self.last_bundled = 0
         #: An update has begun, and has not been counted.
         self.open = False
-        #: The last update made a bad value, so the next is checked call by call.
-        self.is_suspect = False
+        #: Under `deferred`: the update in hand, or the one after a fault, is checked in full.
+        self.in_full = self.is_suspect = False
+        #: The id of the optimizer's `state`, which loading a checkpoint replaces.
+        self.state = 0
         #: With several optimizers: the one that stepped after this one last time.
         self.follower: Callable[[], Count | None] = _nobody
 
@@ -84,11 +87,13 @@ class Progress:
         self.harm: list[Origin] = []
         #: An optimizer has come to an update since the last backward pass or model call.
         self.updated = False
+        #: Puts back the buffers that a checkpoint's recomputation will spoil a second time.
+        self.after_backward: list[Callable[[], None]] = []
         self.last_event: Event | None = None
         #: The DDP and FSDP wrappers that have been called.
         self.wrappers: WeakSet[Module] = WeakSet()
-        #: The gradients that backward's end has found finite, and the number of that moment.
-        self.screened: tuple[int, list[ref[Tensor]]] = -1, []
+        #: The gradients that were last found modest, and the number of that moment.
+        self._screened: tuple[int, list[ref[Tensor]]] = -1, []
         #: The calls of units that a backward pass may yet come to.
         self.spans: list[Span] = []
         #: A `GradScaler` has scaled a loss, so a backward pass may be a scaled one.
@@ -99,13 +104,26 @@ class Progress:
     def resume(self) -> None:
         """Work after an update belongs to the next step, which starts unharmed."""
         if self.updated:
-            self.harm, self.updated = [], False
+            self.harm, self.after_backward, self.updated = [], [], False
 
     def add_harm(self, origins: Sequence[Origin]) -> None:
         self.resume()
         self.harm = list(dict.fromkeys([*self.harm, *origins]))[-_MAX_HARM:]
         for guard in self.guards[:1]:
             guard.harm += origins
+
+    def immodest(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Those that are not finite, or so large that an update could overflow.
+
+        None is read again unless a torch call has been made since it was last found modest.
+        """
+        moment, screened = self._screened
+        known = {id(link()) for link in screened} if next(MOMENTS) == moment + 1 else ()
+        rest = [each for each in gradients if id(each) not in known]
+        found = [each for each, size in zip(rest, bounds(rest), strict=True) if not size < _MODEST]
+        kept = screened if known else []
+        self._screened = next(MOMENTS), [] if found else kept + list(map(ref, rest))
+        return found
 
     def for_replay(self) -> "Progress":
         """One that a replay may change, at the same step."""
@@ -128,6 +146,8 @@ class Withholding:
 #: Numbers the moments between torch calls: two in a row mean that no call came between them.
 MOMENTS = itertools.count()
 _CAN_DISTRIBUTE = torch.distributed.is_available()
+#: Below this, no square or sum in torch's optimizers can overflow float32.
+_MODEST = 1e15
 _MAX_HARM = 16  # a loop with no optimizer never comes to an update
 _thread = _Thread()
 _counts: WeakKeyDictionary[Optimizer, Count] = WeakKeyDictionary()

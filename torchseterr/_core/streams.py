@@ -1,5 +1,6 @@
 """What a call reads besides its arguments: the random streams, and autocast's state."""
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -36,9 +37,13 @@ class Streams:
             self.python, self.numpy = random.getstate(), numpy_state(legacy=False)
 
     def again(self) -> "Streams":
-        """The same streams, as they are now."""
-        generators = (each for each, _ in self.generators[1:])
-        return Streams(self.devices, generators, torch_only=self.torch_only)
+        """The same streams and Python's and numpy's, as they are now."""
+        return Streams(self.devices, (each for each, _ in self.generators[1:]))
+
+    def only_torch_has_drawn(self) -> bool:
+        return self.python == random.getstate() and pickle.dumps(self.numpy) == pickle.dumps(
+            numpy_state(legacy=False)
+        )
 
     def restore(self) -> None:
         with no_torch_function():

@@ -319,6 +319,8 @@ def _spread(
     """Puts an operand's blanket on the results that are bad, and takes it off what is mended."""
     storages = [marks.whole_storage(v) for v in map(contents, written) if v is not None]
     fresh = [result for result in results if not any(result is each for each in written)]
+    # A view, or a cast that had nothing to do, is under its operand's blanket already.
+    fresh = [each for each in fresh if blanket not in marks.origins_on([each])]
     tensors = [*fresh, *{storage_of(each): each for each in storages}.values()]
     finite = list(map(math.isfinite, sums(tensors)))
     marks.blanket(itertools.compress(tensors[len(fresh) :], finite[len(fresh) :]), None)

@@ -90,6 +90,7 @@ class Checker(TorchFunctionMode):
             if (
                 op.special
                 or forward_ad._current_level >= 0
+                or (policy.keeps_calls and torch.is_grad_enabled())
                 or not (op.only_copies or (args and type(args[0]) in _SIMPLE))
                 or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True))
             ):

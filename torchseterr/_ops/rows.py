@@ -282,3 +282,6 @@ SENDING = _words("send isend")
 
 #: These can turn a very low value into a very high one.
 SIGN_TURNING = _words("sub neg abs")
+
+#: Optimizers whose update is finite for modest gradients, settings up to 1 and a positive `eps`.
+STEADY_OPTIMIZERS = _words("sgd adam adamw adamax adagrad")

@@ -44,13 +44,7 @@ def begin_foreign_update(optimizer: Optimizer, count: Count, policy: Policy) -> 
 
     So is every one under a guard, whose report of a fault in the update is always whole.
     """
-    if (
-        not policy.deferred
-        or policy.guarded
-        or count.is_suspect
-        or not count.updates % policy.every
-    ):
-        count.is_suspect = False
+    if not policy.deferred or policy.guarded or count.in_full:
         return
     checker, is_torchs = (
         present_checker(),

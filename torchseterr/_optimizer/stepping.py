@@ -52,6 +52,11 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     steps.begin_update(optimizer)
     if paused.active or not (policy.skip or policy.guarded or policy.deferred):
         return None
+    is_new, count.state = count.state != id(optimizer.state), id(optimizer.state)
+    count.in_full, count.is_suspect = (
+        count.is_suspect or is_new or not count.updates % policy.every,
+        False,
+    )
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         decide(optimizer, policy)

@@ -22,7 +22,9 @@ from .._core import marks, steps
 from .._core.origins import Fault
 from .._core.screens import all_finite
 from .._forward.mode import present_checker, with_checker
+from .._ops import rows
 from .._ops.arguments import Kwargs
+from .._ops.limits import ROOMY
 from .._policy.scopes import current
 from .._policy.settings import Policy
 from .._site.site import here, running_optimizer
@@ -75,6 +77,9 @@ def _is_one_call(policy: Policy, kwargs: Kwargs) -> bool:
 def _check(
     function: Callable[..., Any], arguments: dict[str, Any], grads: str, policy: Policy
 ) -> list[Fault]:
+    with unobserved():
+        if policy.deferred and _cannot_fail(function.__name__, arguments, arguments[grads]):
+            return []
     count = len(arguments["params"])
     lists = [
         n
@@ -90,11 +95,38 @@ def _check(
             state = [tensor for each in screened for tensor in each if tensor is not None]
         if all_finite(state):
             return []
-        optimizer = running_optimizer()
+        if optimizer := running_optimizer():
+            steps.count_of(optimizer).is_suspect = True
         name = name_of_step(optimizer) if optimizer else f"torch.optim.{function.__name__}"
         return judge_update(Update(function, name, arguments, lists, grads, policy, here()))
 
 
+def _cannot_fail(name: str, arguments: dict[str, Any], gradients: list[Tensor]) -> bool:
+    """Whether an update of finite state was sure to be finite, so that it needs no screen.
+
+    Reading every parameter and its state would be most of what `deferred` costs on a CPU.
+    """
+    now = steps.progress()
+    count = now.upcoming()
+    if (
+        name not in rows.STEADY_OPTIMIZERS
+        or not count
+        or not count.open
+        or count.in_full
+        or marks.MARKED
+    ):
+        return False
+    for setting in arguments.values():
+        if isinstance(setting, Tensor) or (
+            isinstance(setting, int | float) and not 0 <= setting <= 1
+        ):
+            return False
+    if not arguments.get("eps", 1) >= 1e-30 or not ROOMY.issuperset(map(_dtype, gradients)):
+        return False
+    return not now.immodest(gradients)
+
+
+_dtype = attrgetter("dtype")
 _is_sparse = attrgetter("is_sparse")
 
 

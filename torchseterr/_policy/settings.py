@@ -49,7 +49,7 @@ class Policy:
     thorough: bool = field(init=False)
     #: A fault comes with its call's operands, for a bundle.
     keeps_calls: bool = field(init=False)
-    #: Nothing above is special, so a call can take the mode's short path.
+    #: It checks, is not thorough and repairs nothing, so a call can take the mode's short path.
     ordinary: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Policy:
         checking = acts or self.enclosed or bool(self.guarded)
         thorough = any(self.actions[category] != "ignore" for category in OPT_IN)
         keeps_calls = self.guard_bundles or self.bundle is not None
-        special = thorough or keeps_calls or self.nansafe
+        special = thorough or self.nansafe
         object.__setattr__(self, "checking", checking)
         object.__setattr__(self, "intercepting", checking or self.nansafe)
         object.__setattr__(self, "thorough", thorough)

@@ -15,6 +15,7 @@ from torch.nn import Module
 from .._core import marks
 from .._core.contents import is_ordinary, storage_of
 from .._core.screens import non_finite
+from .._core.streams import Streams
 from .._ops.arguments import Args, Kwargs
 from .._ops.limits import is_inexact
 from .._torch_private import version
@@ -36,7 +37,8 @@ class Way(Enum):
 
 
 class Habits:
-    def __init__(self) -> None:
+    def __init__(self, module: Module) -> None:
+        self.has_parameters = next(module.parameters(), None) is not None
         self.calls = 0
         #: For each mode. With no entry, the next call in that mode is a trial.
         self.ways: dict[tuple[bool, bool], Way] = {}
@@ -47,6 +49,7 @@ class Habits:
         #: The ids of the modules whose calls change a list, a cache or the like that they hold.
         self.stateful: set[int] = set()
         self.generators: list[torch.Generator] = []
+        self.only_torch_draws = True
         #: The bytes of replaced cache that a unit inside this model may keep for a replay.
         self.allowance = 0
 
@@ -90,6 +93,7 @@ class Trial:
         self.deep = {id(module): Deep(module) for module in modules}
         #: By storage: the tensors that the model keeps.
         self.kept = {storage_of(t): t for t in (*state_of(model, (), {}), *model.parameters())}
+        self.streams = Streams(())
         self.watch, self.written = Watch(self._before_write), set[int]()
 
     def _before_write(self, tensor: Tensor, region: object) -> None:
@@ -104,6 +108,7 @@ class Trial:
         """`None` if a fault has spoiled the call, so that the next is a trial too."""
         habits, watch = self.habits, self.watch
         habits.stateful.update(key for key, deep in self.deep.items() if deep.has_changed())
+        habits.only_torch_draws &= self.streams.only_torch_has_drawn()
         habits.generators = list(watch.generators)
         habits.allowance = (
             sum(each.nbytes for each in self.kept.values() if is_ordinary(each)) // 50

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -42,13 +43,16 @@ class ModelCall(UnitCall):
         self.inputs = inputs = Copy((args, kwargs))
         self.versions = list(map(version, inputs.tensors))
         modules = modules_under(model)
-        self.attributes = Attributes(modules, habits.is_stateful if habits.stateful else None)
+        self.attributes = Attributes(
+            modules, habits.is_stateful if habits.stateful else None, tables=torch.is_grad_enabled()
+        )
         self.buffers = habits.keep_buffers(modules)
         saved = self.buffers.saved
         if inputs.in_objects:
             saved.add(each for each in inputs.in_objects if each.numel() <= _TINY)
         devices = {*(each.device for each in inputs.tensors[:1]), *devices_in_use()}
-        super().__init__(policy, saved, Streams(devices, habits.generators))
+        torch_only = habits.only_torch_draws and not model.training
+        super().__init__(policy, saved, Streams(devices, habits.generators, torch_only=torch_only))
 
     def outputs(self, returned: object) -> list[Tensor]:
         """A cache that was passed in is left out: what is bad in it shows in the other outputs."""

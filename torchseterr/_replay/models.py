@@ -127,7 +127,7 @@ def _must_see_every_call(module: Module, policy: Policy) -> bool:
 
 def _habits_of(module: Module) -> Habits:
     if (key := id(module)) not in _habits:
-        _habits[key] = Habits(), ref(module, partial(_habits.pop, key))
+        _habits[key] = Habits(module), ref(module, partial(_habits.pop, key))
         if is_wrapper_of_ranks(module) or isinstance(module, DataParallel):
             _habits[key][0].demote(children_too=False)
     return _habits[key][0]
@@ -246,16 +246,17 @@ def _put_back_if_spoiled(buffers: Buffers, spoiled: list[Tensor]) -> None:
         steps.progress().add_harm([KNOWN[NOTED]])
         due = holds.release(origins)
         buffers.restore()
+        if torch.is_grad_enabled():
+            steps.progress().after_backward[:] = [buffers.restore]
         report(due)
 
 
 def _note_batch(now: Progress, module: Module, args: Args, kwargs: Kwargs) -> None:
     """A loss, a metric or a second model that is given the first one's outputs has no batch."""
     with contained("a model's batch"), no_torch_function():
-        is_new = now.batch is None or now.batch_is_done
-        has_history = any(each.grad_fn for each in tensors_inside([*args, *kwargs.values()]))
-        if (is_new or not has_history) and next(module.parameters(), None) is not None:
-            now.batch, now.batch_is_done = (
-                Batch(tuple(args), dict(kwargs), Streams(devices_in_use())),
-                False,
-            )
+        if now.batch and not now.batch_is_done and torch.is_grad_enabled():
+            if any(each.grad_fn for each in tensors_inside([*args, *kwargs.values()])):
+                return
+        if _habits_of(module).has_parameters:
+            now.batch = Batch(tuple(args), dict(kwargs), Streams(devices_in_use()))
+            now.batch_is_done = False

@@ -9,6 +9,7 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy
@@ -170,18 +171,21 @@ class Attributes:
     For the modules in `deep`, so is what their attributes hold: lists, caches and the like.
     """
 
-    def __init__(self, modules: Iterable[Module], deep: Callable[[Module], bool] | None) -> None:
+    def __init__(
+        self, modules: list[Module], deep: Callable[[Module], bool] | None, *, tables: bool = True
+    ) -> None:
+        """`tables`: the parameters and hooks too, which may change before backward comes."""
+        holders: list[Any] = list(map(vars, modules))
+        for name in _TABLES if tables else (BUFFERS,):
+            holders += [
+                t
+                for t in filter(None, map(itemgetter(name), holders[: len(modules)]))
+                if isinstance(t, dict)
+            ]
         #: Each container or random generator, with what it held.
-        self.saved: list[tuple[Any, Any]] = []
-        saved = self.saved
-        for module in modules:
-            attributes = vars(module)
-            saved.append((attributes, attributes.copy()))
-            for name in _TABLES:
-                if (table := attributes[name]) and isinstance(table, dict):
-                    saved.append((table, table.copy()))
-            if deep and deep(module):
-                self.saved += _contents_of(own_attributes(module))
+        self.saved: list[tuple[Any, Any]] = list(zip(holders, map(dict, holders), strict=True))
+        for module in filter(deep, modules) if deep else ():
+            self.saved += _contents_of(own_attributes(module))
 
     def restore(self) -> None:
         for holder, old in self.saved:

@@ -21,6 +21,7 @@ from torch.nn import Parameter
 from .._actions import COLLECTED
 from .._backward.delivery import leaves_of
 from .._backward.passes import graph_of
+from .._cached import cached
 from .._core import holds, marks, steps
 from .._core.births import Details, located, originate
 from .._core.contents import storage_of
@@ -35,7 +36,7 @@ from .._forward.mode import Checker, with_checker
 from .._policy.scopes import SCOPE, Root
 from .._policy.settings import Policy
 from .._site.modules import start_of_replay
-from .._site.site import DISPLACED, Displaced, here
+from .._site.site import DISPLACED, Displaced, Site, here
 from .._torch_private import (
     function_modes,
     no_torch_function,
@@ -62,7 +63,7 @@ class Results(NamedTuple):
 class UnitCall(ABC):
     def __init__(self, policy: Policy, saved: SavedTensors, streams: Streams) -> None:
         """`saved` is the small state that the call may write to."""
-        self.policy, self.saved, self.streams, self.site = policy, saved, streams, here()
+        self.policy, self.saved, self.streams = policy, saved, streams
         self.autocast = autocast_state()
         self.modes = [mode for mode in function_modes() if type(mode) is not Checker]
         self.records, self.infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -70,6 +71,13 @@ class UnitCall(ABC):
         self.is_judged = False
         #: Why a replay cannot be made, or has failed.
         self.obstacle: str | None = None
+        if self.records:
+            self.site = here()
+
+    @cached
+    def site(self) -> Site:
+        """Where the call was made. With no backward to come, that can wait for a hit."""
+        return here()
 
     @abstractmethod
     def run_again(self, alias: Alias, undo: ExitStack, *, for_backward: bool) -> Results:
@@ -148,12 +156,13 @@ class UnitCall(ABC):
         """Runs the call again, and then `then`. Returns the faults that were due."""
         faults: list[Fault] = []
         aliases: dict[int, Tensor] = {}
+        displaced = Displaced(self.site, whole=False)
 
         def replay() -> None:
             SCOPE.set(Root(replace(policy, skip=False)))
             LENT.set(steps.progress().for_replay())
             COLLECTED.set(faults)
-            DISPLACED.set(Displaced(self.site, whole=False))
+            DISPLACED.set(displaced)
             with ExitStack() as undo:
                 watch = self._go_back(undo, for_backward=for_backward)
                 run = partial(
