@@ -24,9 +24,7 @@ class Fault:
 
 def fault(category, phase="forward", why=None):
     def register(program):
-        FAULTY.append(
-            Fault(program, category, phase, why)
-        )
+        FAULTY.append(Fault(program, category, phase, why))
 
     return register
 

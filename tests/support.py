@@ -46,7 +46,9 @@ def assert_identical(actual, expected):
 
 def random_states():
     device = torch.get_default_device()
-    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    on_device = (
+        [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    )
     return [torch.get_rng_state(), *on_device]
 
 

@@ -164,7 +164,10 @@ def test_an_interrupt_anywhere_in_a_verdict_leaves_all_in_order(program):
     def interrupt_at(count):
         def trace(frame, event, arg):
             nonlocal count
-            count -= frame.f_code.co_filename.startswith(torchseterr.__path__[0]) and frame.f_code.co_name != "traceless"
+            count -= (
+                frame.f_code.co_filename.startswith(torchseterr.__path__[0])
+                and frame.f_code.co_name != "traceless"
+            )
             if count == 0:
                 raise KeyboardInterrupt
 

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import reduce
+from functools import partial, reduce
 from operator import methodcaller
 from typing import Any, TypeAlias
 
@@ -28,7 +28,7 @@ def require(path: str, root: object = torch) -> Any:
 
 # Modes
 mode_count: Callable[[], int] = require("_C._len_torch_function_stack")
-_mode_at = require("_C._get_function_stack_at")
+mode_at = require("_C._get_function_stack_at")
 push_mode = require("_C._push_on_torch_function_stack")
 pop_mode = require("_C._pop_torch_function_stack")
 no_torch_function = require("_C.DisableTorchFunction")
@@ -42,7 +42,7 @@ is_jit_tracing: Callable[[], bool] = require("_C._is_tracing")
 
 # Sites
 gather_traceback = require("_C._profiler.gather_traceback")
-symbolize_tracebacks = require("_C._profiler.symbolize_tracebacks")
+_symbolize = require("_C._profiler.symbolize_tracebacks")
 MODULE_CALL = require("nn.Module._call_impl").__code__
 MODULE_ENTRY = require("nn.Module._wrapped_call_impl").__code__
 #: torch puts this wrapper around every optimizer's `step`.
@@ -59,6 +59,8 @@ ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
 saved_tensor_hooks = require("_C._autograd._top_saved_tensors_default_hooks")
 forward_ad: Any = require("autograd.forward_ad")
 require("autograd.forward_ad._current_level")
+#: Negative outside forward-mode AD.
+dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 require("_C._autograd.SavedTensor.unpack_hook")
 
 # Tensors
@@ -98,9 +100,30 @@ COMPILED_CHILD = "_orig_mod"
 COMPILER_MODULE = "torch._dynamo.output_graph"
 
 
+def without_importing_inductor(original: Callable[[str], object]) -> Callable[[str], object]:
+    """For `torch.__getattr__`, which imports a submodule when it is first asked for.
+
+    To read a traceback, torch asks if it has `_inductor`. That import takes seconds and hundreds of
+    megabytes, and a worker that another thread forks in the middle of it would hang.
+    """
+
+    def lazy_attribute(name: str) -> object:
+        if name == "_inductor" and sys._getframe(1).f_code is read_traceback.__code__:
+            raise AttributeError(name)
+        return original(name)
+
+    return lazy_attribute
+
+
+def read_traceback(captured: object) -> list[dict[str, Any]]:
+    """The `filename`, `line` and `name` of each frame, innermost first."""
+    frames: list[dict[str, Any]] = _symbolize([captured])[0]
+    return frames
+
+
 def function_modes() -> list[TorchFunctionMode]:
     """This thread's stack, bottom first."""
-    return list(map(_mode_at, range(mode_count())))
+    return list(map(mode_at, range(mode_count())))
 
 
 def set_function_modes(modes: list[TorchFunctionMode]) -> None:
@@ -159,6 +182,13 @@ def traced_modes_entry() -> tuple[type, str]:
     """The method by which Dynamo asks whether a mode is on."""
     home = sys.modules["torch._dynamo.variables.torch_function"]
     return require("SymbolicTorchFunctionState", home), "in_torch_function_mode"
+
+
+def let_dynamo_skip_module_call(function: object) -> None:
+    """Dynamo goes straight to a module's `forward` only if it knows `Module.__call__` as plain."""
+    home = sys.modules["torch._dynamo.variables.nn_module"]
+    require("unpatched_nn_module_call", home)
+    vars(home)["unpatched_nn_module_call"] = function
 
 
 def traced_mode_types(state: Any) -> list[type]:

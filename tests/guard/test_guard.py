@@ -1,4 +1,3 @@
-import itertools
 import random
 import sys
 import threading
@@ -13,14 +12,12 @@ import accelerate
 import numpy as np
 import pytest
 import torch
-from support import first_event, is_here
+from support import events, first_event, is_here
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import Run, assert_same_state, batch
 
 from torchseterr import NumericalError, NumericalWarning, errstate, guard
-from torchseterr._core.glance import glance
-from torchseterr._torch_private import function_modes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -285,15 +282,11 @@ def test_masks_and_allowed_faults_go_through():
     assert run.scheduler.last_epoch == 1
 
 
-
-
 def test_with_every_it_acts_on_a_fault_that_ends_up_finite():
     assert guard()(lambda x: x.exp().clamp(max=1))(torch.tensor([99.0])) == 1
     step = guard(every=3)(lambda x: torch.where(x > 0, x.log(), 0))
     step(torch.zeros(1)), step(torch.zeros(1))  # which discard the value
     assert fault_of(step, torch.zeros(1)).category == "divide"
-
-
 
 
 @pytest.mark.parametrize(
@@ -431,8 +424,6 @@ def test_a_gradient_spoiled_through_data_is_found(where, device):
     assert "hook" in where or weight.tolist() == [1, 1]
 
 
-
-
 @pytest.mark.parametrize("inner", ["raise", "skip"])
 def test_guards_nest(inner):
     run, runs = Run(), []
@@ -463,3 +454,62 @@ def test_a_guard_keeps_no_removed_parameter_alive():
     assert alive() is None
 
 
+@pytest.mark.parametrize("fault", [None, "forward", "backward"])
+def test_the_step_runs_once(fault):
+    run, runs = Run(), []
+    step = guard(*run.objects, on_fault="skip")(lambda batch: runs.append(1) or run.step(batch))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        step(batch(0)), step(batch(1, fault))
+    assert len(runs) == 2
+
+
+def test_a_scaled_step_may_return_an_infinite_norm():
+    run = Scaled(scale=2.0**40)
+
+    @guard(*run.objects)
+    def step(batch):
+        run.step(batch)
+        return nn.utils.get_total_norm([p.grad for p in run.model.parameters()]).item()
+
+    assert not np.isfinite(step(batch(0)))
+
+
+def test_the_note_does_not_say_that_nothing_was_updated_when_something_was():
+    model = nn.Linear(2, 1)
+
+    @guard(model)
+    def step(x):
+        model.bias.data.add_(1)
+        return model(x / x)
+
+    assert "the parameters have changed" in fault_of(step, torch.zeros(2)).note
+    model.weight.detach().numpy()[0] = np.nan
+    assert "a parameter is not finite" in fault_of(guard(model)(model), torch.ones(2)).note
+
+
+def test_a_spoiled_model_stops_every_step_and_not_only_the_first():
+    run = Run()
+    step = guard(*run.objects)(run.step)
+    assert fault_of(step, batch(0, "optimizer")).phase == "optimizer"
+    run.model.head.weight.detach().numpy()[0] = np.nan
+    assert [fault_of(step, batch(index)).category for index in (1, 2)] == ["nan", "nan"]
+
+
+def test_a_policy_around_it_stays_in_force_and_a_discarded_value_stops_nothing():
+    step = guard()(
+        lambda x: (torch.where(x > 0, x.log(), 0), torch.tensor([99], dtype=torch.int8) * 3)
+    )
+    step(torch.zeros(1))
+    with events() as found:
+        step(torch.zeros(1))
+    assert [event.category for event in found] == ["divide", "over"]
+
+
+@pytest.mark.parametrize(
+    "sink", [torch.bernoulli, lambda p: nn.functional.binary_cross_entropy(p, p)]
+)
+def test_a_nan_is_named_before_it_enters_a_loss_or_a_sampler(sink, device):
+    with pytest.raises(NumericalError, match="torch.Tensor.div") as caught:
+        guard()(lambda x: sink((x / x).sigmoid()))(torch.zeros(2))
+    assert caught.value.__cause__ is None

@@ -100,17 +100,21 @@ def run(op, sample, scope):
     "dtype", [torch.float32, torch.float16, torch.complex64, torch.int64], ids=str
 )
 def test_checking_changes_nothing_and_is_silent_on_healthy_samples(op, dtype):
+    tried = 0
     for sample in samples(op, dtype, differentiable=True):
         try:
             expected, expected_random, _ = run(op, sample, errstate)
         except (RuntimeError, ValueError, TypeError):  # torch itself refuses
             continue
         actual, actual_random, found = run(op, sample, events)
+        tried += 1
         if op.name not in ("linalg.lstsq", "linalg.ldl_solve"):  # whose LAPACK calls do not repeat
             assert_identical(actual, expected)
         assert torch.equal(actual_random, expected_random)
         if all(t.to(torch.complex128).isfinite().all() for t in expected):
             assert [str(e) for e in found if not is_truly_out_of_range(e, op, sample)] == []
+    if not tried:
+        pytest.skip("torch runs no sample of this op in this dtype")
 
 
 def is_truly_out_of_range(event, op, sample):
@@ -129,6 +133,7 @@ def is_truly_out_of_range(event, op, sample):
 
 
 def test_a_planted_nan_is_reported_by_arithmetic_and_by_no_move(op):
+    tried = 0
     for sample in samples(op, torch.float32):
         operand = next(iter(tensors_in(sample.input)), None)
         if operand is None or operand.layout is not torch.strided or not operand.numel():
@@ -145,9 +150,12 @@ def test_a_planted_nan_is_reported_by_arithmetic_and_by_no_move(op):
         except (RuntimeError, ValueError, TypeError):
             continue
         _, random_state, found = run(op, sample, events)
+        tried += 1
         assert torch.equal(random_state, run(op, sample, errstate)[1])
         if op.name in ONLY_MOVE_OR_TEST:
             assert found == []
         elif op.name not in EITHER and any(t.isnan().any() for t in outputs):
             is_view = all(t.untyped_storage() is operand.untyped_storage() for t in outputs)
             assert is_view or [event.category for event in found][:1] == ["nan"]
+    if not tried:
+        pytest.skip("no sample of this op takes a NaN")

@@ -84,6 +84,10 @@ class Delivery:
     def after_engine(self, inputs: Sequence[Any], gradients: Gradients | None) -> list[Fault]:
         """`gradients` are those of `inputs`, or `None` if the pass has accumulated them."""
         backward = self.backward
+        if not (
+            inputs or self.screens_all or backward.unwatched or self.spoiled or backward.passed_on
+        ):
+            return []
         with private.unobserved():
             self._screen_returned(inputs, gradients)
             if backward.outer:

@@ -51,7 +51,7 @@ def contents(tensor: Tensor) -> Tensor | None:
     if tensor.layout is torch.sparse_coo:
         return private.coo_parts(tensor)[1].detach()
     if tensor.layout is not torch.strided:
-        return tensor.detach().values()
+        return tensor.detach().values().data  # a plain view would still count as sparse
     known = tensor.dtype in INTEGERS or tensor.dtype is torch.bool or tensor.is_complex()
     if not (known or tensor.is_floating_point()) or "_x2" in str(tensor.dtype):  # bits, or packed
         return None

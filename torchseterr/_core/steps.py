@@ -59,8 +59,8 @@ class Count:
         self.open = False
         #: Under `deferred`: the update in hand, or the one after a fault, is checked in full.
         self.in_full = self.is_suspect = False
-        #: The id of the optimizer's `state`, which loading a checkpoint replaces.
-        self.state = 0
+        #: A fingerprint of the optimizer's state as the last update left it.
+        self.state: object = None
         #: With several optimizers: the one that stepped after this one last time.
         self.follower: Callable[[], Count | None] = _nobody
 
@@ -105,6 +105,11 @@ class Progress:
         """Work after an update belongs to the next step, which starts unharmed."""
         if self.updated:
             self.harm, self.after_backward, self.updated = [], [], False
+
+    def end(self) -> None:
+        """This thread's checking has ended, and what it checks next may be another program."""
+        self.harm, self.after_backward, self.has_seen_one = [], [], False
+        self.batch = self.last_event = None
 
     def add_harm(self, origins: Sequence[Origin]) -> None:
         self.resume()

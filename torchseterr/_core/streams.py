@@ -81,11 +81,13 @@ def restore_stored(stored: dict[str, Any]) -> None:
 
 
 def devices_in_use() -> list[torch.device]:
-    """The current accelerator, if the program has started it. Asking must not start it."""
+    """The accelerator's devices, if the program has started it. Asking must not start it."""
     if accelerator := torch.accelerator.current_accelerator():
         module = torch.get_device_module(accelerator)
         if getattr(module, "is_initialized", module.is_available)():
-            return [torch.device(accelerator.type, torch.accelerator.current_device_index())]
+            return [
+                torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())
+            ]
     return []
 
 

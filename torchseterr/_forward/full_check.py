@@ -122,7 +122,7 @@ class FullCheck:
         """Keeps what the call will destroy. Returns the held faults that it is about to use."""
         op, args, kwargs, policy = self.op, self.args, self.kwargs, self.policy
         written = self.overwritten.tensors
-        if private.forward_ad._current_level >= 0:
+        if private.dual_level() >= 0:
             self.duals = Duals(op, args, kwargs, written)
         if not policy.checking:
             return []

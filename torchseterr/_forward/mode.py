@@ -24,10 +24,11 @@ from .._ops.table import OPS, Kind, Op, describe
 from .._policy.scopes import SCOPE
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
-    forward_ad,
+    dual_level,
     function_modes,
     is_default_device_mode,
     keep_from_dynamo,
+    mode_at,
     mode_count,
     next_sequence_number,
     pop_mode,
@@ -89,7 +90,7 @@ class Checker(TorchFunctionMode):
                 op = op.resolve(args, kwargs or _NONE)
             if (
                 op.special
-                or forward_ad._current_level >= 0
+                or dual_level() >= 0
                 or (policy.keeps_calls and torch.is_grad_enabled())
                 or not (op.only_copies or (args and type(args[0]) in _SIMPLE))
                 or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True))
@@ -133,8 +134,8 @@ keep_from_dynamo(Checker.__torch_function__)
 
 
 def present_checker() -> Checker | None:
-    for mode in function_modes():
-        if type(mode) is Checker:
+    for position in range(mode_count()):
+        if type(mode := mode_at(position)) is Checker:
             return mode
     return None
 

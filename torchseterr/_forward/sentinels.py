@@ -162,7 +162,11 @@ def _prove(
     made, given_ = extents[: len(results)], extents[len(results) :]
     if made and all(-math.inf < each.lowest <= each.highest < math.inf for each in made):
         return Cleared()
-    if growth is None or any(map(math.isnan, [*numbers, *(each.lowest for each in extents)])):
+    if (
+        growth is None
+        or (op.factors and len(operands) != 3)
+        or any(map(math.isnan, [*numbers, *(each.lowest for each in extents)]))
+    ):
         return None
     writes_constants = op.kind is Kind.FILL or (op.kind is Kind.CAST and bool(op.writes))
     for value, extent in zip(operands, given_, strict=True):
@@ -181,7 +185,11 @@ def _prove(
     level = -math.inf if turns else mask_level(torch.float32, dtype)
     constants = [abs(number) for number in numbers if level < number < math.inf]
     ceiling = limits(dtype)[1]
-    if computes:
+    if op.factors:
+        left, right = (max(-each.lowest, each.highest) for each in given_[1:])
+        if not (left * right * operands[1].shape[-1] + sizes[0] < ceiling / 2):
+            return None
+    elif computes:
         counts = [value.raw.numel() if op.key in rows.ACCUMULATING else 1 for value in operands]
         if not growth * (sum(map(operator.mul, sizes, counts)) + sum(constants)) < ceiling / 2:
             return None
@@ -208,6 +216,12 @@ def _growth(op: Op, args: Args, kwargs: Kwargs) -> float | None:
         return None
     if op.kind is not Kind.ARITHMETIC:
         return 1 if op.kind in (Kind.MOVE, Kind.VIEW, Kind.PICK, Kind.FILL, Kind.CAST) else None
+    if op.factors and 0 not in op.factors:  # a product that is added to a mask
+        scales = [kwargs.get(name, 1) for name in ("alpha", "beta")]
+        fits = len(args) == 3 and all(
+            type(each) in (int, float) and 0 < each <= 1 for each in scales
+        )
+        return 1 if fits and not kwargs.keys() - {"alpha", "beta"} else None
     if kwargs.keys() - {"dim", "keepdim", "dtype", "_stacklevel", "min", "max", "inplace"}:
         return None
     if op.key in rows.SCALING and len(args) == 2 and type(args[1]) in (int, float):

@@ -101,7 +101,7 @@ class guard:
         self._bundle_state, self._keep = bundle_state, keep
         self._steps = self._skips = 0
         PATCHES.hold(id(self))  # since putting them in would cost every step
-        weakref.finalize(self, PATCHES.let_go, id(self))
+        weakref.finalize(self, PATCHES.forget, id(self))
 
     def __call__(self, step: Callable[_P, _R]) -> Callable[_P, _R | None]:
         if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):

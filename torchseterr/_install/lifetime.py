@@ -69,7 +69,7 @@ def synchronise() -> None:
 
 def _stop_checking() -> None:
     marks.end_watch()
-    steps.progress().has_seen_one = False
+    steps.progress().end()
     place_checker(None)
     PATCHES.let_go(id(_thread.farewell))
     _thread.is_checked = False

@@ -12,9 +12,10 @@ from inspect import unwrap
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch
 from torch.amp import GradScaler
 from torch.nn import Module
-from torch.nn.parallel import DataParallel
+from torch.nn.parallel import DataParallel, comm
 from torch.optim import Optimizer
 
 from .._backward.engine import checked_engine
@@ -28,12 +29,14 @@ from .._torch_private import (
     ENGINE_ENTRY,
     INIT_GROUP,
     compiler_entry,
+    let_dynamo_skip_module_call,
     require,
     traced_modes_entry,
+    without_importing_inductor,
 )
 from .._when_imported import when_imported
 from .fast_path import keep_fast_path
-from .workers import checked_parallel_apply, checked_process_start
+from .workers import checked_parallel_apply, checked_process_start, marked_copies
 
 
 class Patch:
@@ -89,6 +92,11 @@ def _of_torch() -> list[Patch]:
             if name in vars(cls)
         ),
         Patch(sys.modules[DataParallel.__module__], "parallel_apply", checked_parallel_apply),
+        *(
+            Patch(comm, name, marked_copies)
+            for name in ("scatter", "gather", "broadcast_coalesced")
+        ),
+        Patch(torch, "__getattr__", without_importing_inductor),
         Patch(BaseProcess, "start", checked_process_start),
     ]
 
@@ -111,6 +119,7 @@ class Patches:
         self._more, self._lock = more, threading.RLock()
         self._table: dict[tuple[int, str], Patch] = {}
         self._holders: set[int] = set()
+        self._has_dynamo = False
         #: How many classes of scaler the table knows. Importing FSDP brings one more.
         self._scalers = 0
         if hasattr(os, "register_at_fork"):  # a child must not inherit it locked by another thread
@@ -118,6 +127,10 @@ class Patches:
             os.register_at_fork(
                 before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
             )
+
+    @property
+    def table(self) -> list[Patch]:
+        return list(self._table.values())
 
     def hold(self, holder: int) -> None:
         with self._lock:
@@ -136,16 +149,26 @@ class Patches:
             if not self._holders:
                 self._apply()
 
+    def forget(self, holder: int) -> None:
+        """For the garbage collector, which may run in the middle of a trace: changes no patch."""
+        self._holders.discard(holder)
+
     def _add(self, patches: list[Patch]) -> None:
         self._table = {(id(each.owner), each.name): each for each in patches} | self._table
 
     def _add_those_of_dynamo(self) -> None:
         with self._lock:
             self._add(_of_dynamo())
+            self._has_dynamo = True
             self._apply()
 
     def _apply(self) -> None:
         wanted = bool(self._holders)
-        for patch in self._table.values():
+        for patch in self.table:
             patch.put_in() if wanted else patch.take_out()
         keep_fast_path(wanted)
+        if self._has_dynamo:
+            call = self._table[id(Module), "__call__"]
+            let_dynamo_skip_module_call(
+                call.wrapper if wanted else call.original or Module.__call__
+            )

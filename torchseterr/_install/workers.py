@@ -15,14 +15,18 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from .._actions import paused
+from .._actions import contained, paused
 from .._categories import OPTIONS
-from .._core import steps
+from .._core import marks, steps
+from .._core.screens import non_finite
 from .._core.steps import LENT
+from .._core.value import Value
 from .._event import NumericalError
 from .._forward.mode import Checker, with_checker
+from .._ops.arguments import operands_of, tensors_in
 from .._policy.scopes import SCOPE, Root, current
 from .._site.tracebacks import entry_point
+from .._torch_private import unobserved
 
 
 def checked_process_start(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,3 +105,19 @@ def checked_parallel_apply(original: Callable[..., Any]) -> Callable[..., Any]:
             raise errors[0] from None
 
     return parallel_apply
+
+
+def marked_copies(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`DataParallel` copies between devices where no mode sees it, which would lose the marks."""
+
+    def copy_between_devices(*args: Any, **kwargs: Any) -> Any:
+        returned = original(*args, **kwargs)
+        if not is_dynamo_compiling() and marks.MARKED:
+            with contained("a copy between devices"), unobserved():
+                origins = marks.origins_on(operands_of(args, kwargs))
+                for value in map(Value.of, non_finite(tensors_in(returned)) if origins else ()):
+                    if value:
+                        value.mark_bad(origins)
+        return returned
+
+    return copy_between_devices

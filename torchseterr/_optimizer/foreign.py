@@ -62,7 +62,7 @@ def end_foreign_update() -> None:
 
 
 def check_foreign_update(optimizer: Optimizer, policy: Policy) -> list[Fault]:
-    checker = present_checker() if policy.deferred else None
+    checker = present_checker()
     if (
         not (checker and isinstance(checker.detour, _PassBy))
         or checker.detour.step.f_locals["args"][0] is not optimizer

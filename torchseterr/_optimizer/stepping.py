@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -17,7 +18,7 @@ from .._core import steps
 from .._core.steps import Withholding
 from .._policy.scopes import current
 from .._site.tracebacks import entry_point
-from .._torch_private import keep_from_dynamo, never_compiled
+from .._torch_private import keep_from_dynamo, never_compiled, no_torch_function, version
 from .foreign import begin_foreign_update, check_foreign_update, end_foreign_update
 from .skipping import decide
 
@@ -52,11 +53,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     steps.begin_update(optimizer)
     if paused.active or not (policy.skip or policy.guarded or policy.deferred):
         return None
-    is_new, count.state = count.state != id(optimizer.state), id(optimizer.state)
-    count.in_full, count.is_suspect = (
-        count.is_suspect or is_new or not count.updates % policy.every,
-        False,
-    )
+    if policy.deferred:
+        is_due = not count.updates % policy.every or count.state != _fingerprint(optimizer)
+        count.in_full, count.is_suspect = is_due or count.is_suspect, False
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         decide(optimizer, policy)
@@ -81,9 +80,22 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for guard in steps.progress().guards:
             guard.after_update(optimizer)
         with contained("an optimizer's update"):
-            report(check_foreign_update(optimizer, current()))
+            if (policy := current()).deferred:
+                steps.count_of(optimizer).state = _fingerprint(optimizer)
+                report(check_foreign_update(optimizer, policy))
     finally:
         steps.end_update(optimizer)
+
+
+def _fingerprint(optimizer: Optimizer) -> tuple[int, int]:
+    """Changes when a checkpoint is loaded, or a parameter or its state is written to."""
+    state = optimizer.state
+    with no_torch_function():
+        tensors = [
+            *state,
+            *(each for entry in state.values() if type(entry) is dict for each in entry.values()),
+        ]
+        return id(state), sum(version(each) for each in tensors if isinstance(each, Tensor))
 
 
 def checked_scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:

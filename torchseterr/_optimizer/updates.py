@@ -77,9 +77,10 @@ def _is_one_call(policy: Policy, kwargs: Kwargs) -> bool:
 def _check(
     function: Callable[..., Any], arguments: dict[str, Any], grads: str, policy: Policy
 ) -> list[Fault]:
-    with unobserved():
-        if policy.deferred and _cannot_fail(function.__name__, arguments, arguments[grads]):
-            return []
+    if policy.deferred:
+        with unobserved():
+            if _cannot_fail(function.__name__, arguments, arguments[grads]):
+                return []
     count = len(arguments["params"])
     lists = [
         n
@@ -123,9 +124,11 @@ def _cannot_fail(name: str, arguments: dict[str, Any], gradients: list[Tensor]) 
             return False
     if not arguments.get("eps", 1) >= 1e-30 or not ROOMY.issuperset(map(_dtype, gradients)):
         return False
-    return not now.immodest(gradients)
+    # A small model's screens cost next to nothing, and are not worth sparing.
+    return sum(map(Tensor.numel, gradients)) > _FEW and not now.immodest(gradients)
 
 
+_FEW = 1 << 16
 _dtype = attrgetter("dtype")
 _is_sparse = attrgetter("is_sparse")
 

@@ -73,8 +73,7 @@ class GraphCall(UnitCall):
         tensors = tensors_in(args)
         # The graph may write to these, as batch norm does to its statistics.
         saved = SavedTensors(filter(_is_small_state, tensors))
-        devices = {*(each.device for each in tensors[:1] + tensors[-1:]), *devices_in_use()}
-        super().__init__(policy, saved, Streams(devices, torch_only=True))
+        super().__init__(policy, saved, Streams(devices_in_use(), torch_only=True))
         if graph.communicates or any(hasattr(each, "device_mesh") for each in tensors):
             self.obstacle = "the graph holds collectives"
         #: For each output, its place among the compiled node's gradients, or else its gradient.

@@ -50,9 +50,10 @@ class ModelCall(UnitCall):
         saved = self.buffers.saved
         if inputs.in_objects:
             saved.add(each for each in inputs.in_objects if each.numel() <= _TINY)
-        devices = {*(each.device for each in inputs.tensors[:1]), *devices_in_use()}
         torch_only = habits.only_torch_draws and not model.training
-        super().__init__(policy, saved, Streams(devices, habits.generators, torch_only=torch_only))
+        super().__init__(
+            policy, saved, Streams(devices_in_use(), habits.generators, torch_only=torch_only)
+        )
 
     def outputs(self, returned: object) -> list[Tensor]:
         """A cache that was passed in is left out: what is bad in it shows in the other outputs."""

@@ -30,8 +30,8 @@ from .._site.modules import running_modules
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
     dispatch_mode_count,
+    dual_level,
     dynamo_callback,
-    forward_ad,
     graph_task,
     in_transform,
     is_building_a_graph,
@@ -121,7 +121,7 @@ def _decided(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _must_see_every_call(module: Module, policy: Policy) -> bool:
-    is_transformed = in_transform() or forward_ad._current_level >= 0 or dispatch_mode_count() > 0
+    is_transformed = in_transform() or dual_level() >= 0 or dispatch_mode_count() > 0
     return policy.nansafe or is_transformed or is_building_a_graph() or is_replica(module)
 
 

@@ -4,6 +4,7 @@ A replay leaves no trace. It starts from the state that the first run had, its r
 away, and all that it has changed is put back. Only then are its faults reported.
 """
 
+import itertools
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,12 +16,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 from torch.nn import Parameter
 
 from .._actions import COLLECTED
-from .._backward.delivery import leaves_of
-from .._backward.passes import graph_of
 from .._cached import cached
 from .._core import holds, marks, steps
 from .._core.births import Details, located, originate
@@ -38,9 +37,13 @@ from .._policy.settings import Policy
 from .._site.modules import start_of_replay
 from .._site.site import DISPLACED, Displaced, Site, here
 from .._torch_private import (
+    AccumulateGrad,
+    Node,
     function_modes,
+    next_sequence_number,
     no_torch_function,
     saved_tensor_hooks,
+    sequence_number,
     set_function_modes,
     unobserved,
     view_base,
@@ -130,11 +133,12 @@ class UnitCall(ABC):
         """The origins of the bad gradients that the call makes of those that reached its outputs."""
         delivered: list[Origin] = []
         forward: list[Fault] = []
+        first = next_sequence_number()
 
         def run_backward(again: Results, aliases: dict[int, Tensor]) -> None:
             forward.extend(COLLECTED.get() or ())
             SCOPE.set(Root(replace(policy, skip=False)))
-            _backward_on_aliases(again.outputs, gradients, aliases)
+            _backward_on_aliases(again.outputs, gradients, aliases, first)
             delivered.extend(steps.progress().harm)
 
         faults = self._replay(self.policy, run_backward, for_backward=True)
@@ -257,26 +261,40 @@ def _alias(aliases: dict[int, Tensor], tensor: Tensor) -> Tensor:
 
 
 def _backward_on_aliases(
-    outputs: list[Tensor], gradients: dict[int, Tensor], aliases: dict[int, Tensor]
+    outputs: list[Tensor], gradients: dict[int, Tensor], aliases: dict[int, Tensor], first: int
 ) -> None:
     with no_torch_function():
         outputs = with_view_bases(outputs)
-        given = {p: g for p, g in gradients.items() if outputs[p].requires_grad}
+        given = {p: g for p, g in gradients.items() if outputs[p].grad_fn}
         roots = [outputs[position] for position in given]
         # Where one output leads to another, the gradient that was kept is already the sum.
         for root, gradient in zip(roots, given.values(), strict=True) if len(roots) > 1 else ():
             root.register_hook(partial(_instead, gradient))
         for alias in aliases.values():  # a second set of gradients might not fit either
             alias.register_post_accumulate_grad_hook(_drop_gradient)
-        # Naming the inputs keeps backward off the program's own graph and leaves. A reentrant
-        # checkpoint refuses that, so they are named only if there are any such.
-        own = set(map(id, aliases.values()))
-        leaves = leaves_of(graph_of(roots))
-        inputs = (
-            None if all(id(node.variable) in own for node in leaves) else list(aliases.values())
-        )
-    if roots and inputs != []:
-        torch.autograd.backward(roots, list(given.values()), inputs=inputs)
+        exits = _exits(roots, first)
+    own = set(map(id, aliases.values()))
+    if all(type(node) is AccumulateGrad and id(node.variable) in own for node, _ in exits):
+        torch.autograd.backward(roots, list(given.values()))  # which a reentrant checkpoint needs
+    else:  # this keeps out of the program's own graph, and leaves its `.grad`s alone
+        edges = list(itertools.starmap(GradientEdge, exits))
+        torch.autograd.grad(roots, edges, list(given.values()), allow_unused=True)
+
+
+def _exits(roots: list[Tensor], first: int) -> set[tuple[Node, int]]:
+    """The edges on which gradients leave the nodes that are numbered from `first`."""
+    pending: list[tuple[Node, int]] = [(root.grad_fn, root.output_nr) for root in roots]
+    seen, exits = set(), set()
+    while pending:
+        node, slot = pending.pop()
+        if node is None or node in seen:
+            continue
+        if type(node) is AccumulateGrad or sequence_number(node) < first:
+            exits.add((node, slot))
+        else:
+            seen.add(node)
+            pending += node.next_functions
+    return exits
 
 
 def _instead(gradient: Tensor, _: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 #: Before Python 3.13, `f_locals` is a copy of a frame's variables, which stays with the frame.
 _SNAPSHOTS = sys.version_info < (3, 13)
 _CACHE = "<torchseterr modules>"
-#: For a method that was seen on a plain object: its code, which pins the id, and its class.
+#: For a method of a class that is no module: its code, which pins the id, and that class.
 _plain_methods: dict[int, tuple[CodeType, "ref[type]"]] = {}
 _roots: dict[int, "ref[Module]"] = {}
 
@@ -58,19 +58,15 @@ def running_modules(frame: FrameType | None, methods: bool = True) -> Chain:
 def _module_of_method(frame: FrameType) -> Module | None:
     code = frame.f_code
     if (known := _plain_methods.get(id(code))) and (home := known[1]()):
-        if not _has_module_below(home):
+        if not type.__subclasses__(home):  # of which one could be a module
             return None
     owner = _self_in(frame)
-    if issubclass(type(owner), Module):
+    kind = type(owner)
+    if issubclass(kind, Module):
         return cast(Module, owner)
-    if homes := [each for each in type(owner).__mro__[:-1] if code.co_name in vars(each)]:
-        _plain_methods[id(code)] = code, ref(homes[-1])
+    if getattr(vars(kind).get(code.co_name), "__code__", None) is code:
+        _plain_methods[id(code)] = code, ref(kind)
     return None
-
-
-def _has_module_below(cls: type) -> bool:
-    below: list[type] = type.__subclasses__(cls)
-    return any(issubclass(each, Module) or _has_module_below(each) for each in below)
 
 
 def _self_in(frame: FrameType) -> object:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .._cached import cached
-from .._torch_private import MODULE_CALL, OPTIMIZER_STEP, gather_traceback, symbolize_tracebacks
+from .._torch_private import MODULE_CALL, OPTIMIZER_STEP, gather_traceback, read_traceback
 from .modules import START_OF_REPLAY, Chain, paths_in, running_modules
 from .owners import Owner, is_ours, owner_of
 
@@ -46,9 +46,8 @@ class Site:
     def frames(self) -> list[Frame]:
         if isinstance(self._stack, list):
             return self._stack
-        (captured,) = symbolize_tracebacks([self._stack])
         frames = []
-        for each in captured:
+        for each in read_traceback(self._stack):
             if not is_ours(each["filename"]):
                 frames.append(Frame(each["filename"], each["line"], each["name"]))
             elif self._outside and each["name"] == START_OF_REPLAY.co_name:
