@@ -90,6 +90,7 @@ def test_the_traceback_has_none_of_our_frames(program):
         program()
     files = [frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)]
     assert not any(name.startswith(torchseterr.__path__[0]) for name in files)
+    assert files[-1] == __file__  # where a debugger starts
 
 
 def test_warnings_obey_filters_and_show_once_for_a_site():

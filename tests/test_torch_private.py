@@ -50,7 +50,7 @@ def test_tracing_is_noticed():
 
 def test_a_captured_traceback_starts_at_the_caller():
     stack, line = private.gather_traceback(True, False, False), sys._getframe().f_lineno
-    innermost = private.symbolize_tracebacks([stack])[0][0]
+    innermost = private.read_traceback(stack)[0]
     assert (innermost["filename"], innermost["line"]) == (__file__, line)
 
 

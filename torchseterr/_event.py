@@ -157,7 +157,14 @@ class Event:
 
 
 def number(value: complex) -> str:
-    """A value as reports show it: integers in full, all else to three figures."""
+    """A value as reports show it: to three figures, unless that would round a whole number."""
+    if (
+        isinstance(value, float)
+        and value.is_integer()
+        and abs(value) < 1e6
+        and float(f"{value:.3g}") != value
+    ):
+        value = int(value)
     return f"{value:,}" if isinstance(value, int) else f"{value + 0.0:.3g}"  # and -0 as 0
 
 

@@ -15,6 +15,7 @@ from ._bundle.file import Bundle, BundleError
 from ._core.origins import Fault
 from ._core.streams import restore_stored
 from ._event import Event, NumericalError
+from ._ops import rows
 from ._ops.arguments import map_arguments, results_of, written_by
 from ._ops.names import display_name, is_torch_function
 from ._ops.table import Kind, describe
@@ -93,7 +94,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
         display_name(function): function
         for function in candidates
         if is_torch_function(function) and describe(function).kind in _COMPUTING
-        if describe(function).key not in ("from_file", "frombuffer", "type", "deepcopy")
+        if describe(function).key not in rows.UNSAFE_TO_REPRODUCE
     }
     return found | {f"{m.__name__}.{name}": getattr(m, name) for m, name in functional_forms()}
 

@@ -16,11 +16,9 @@ def mean_loss():
     "program",
     [
         mean_loss,
-        lambda: F.normalize(torch.full((8,), 3e4, dtype=torch.float16), dim=0),
-        lambda: F.rms_norm(torch.full((4,), 1e30), (4,)),
         lambda: torch.arange(1024, dtype=torch.bfloat16),
     ],
-    ids=["loss", "norm", "rms", "positions"],
+    ids=["loss", "positions"],
 )
 def test_precision_loss_is_found_only_when_asked_for(program):
     assert_silent_and_unchanged(program)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as tf
-from support import assert_silent_and_unchanged
+from support import assert_silent_and_unchanged, events
 
 tf.logging.set_verbosity_error()
 
@@ -229,16 +229,54 @@ def test_is_silent_when_deferred(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name", ["LlamaForCausalLM", "BertForMaskedLM", "ViTForImageClassification"]
-)
-def test_healthy_bfloat16_loses_no_precision(name):
-    def forward():
-        settings, make_batch = ARCHITECTURES[name]
-        cls = getattr(tf, name)
-        model = cls(cls.config_class(**settings | {"hidden_size": 128})).bfloat16().eval()
-        return model(
-            **{k: v.bfloat16() if v.is_floating_point() else v for k, v in make_batch().items()}
-        ).loss
+@pytest.mark.parametrize("use", ["float16 autocast", "bfloat16 autocast", "bfloat16 inference"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_healthy_half_precision_is_silent_under_precision(name, use):
+    settings, make_batch = ARCHITECTURES[name]
+    cls, dtype = getattr(tf, name), getattr(torch, use.split()[0])
 
-    assert_silent_and_unchanged(forward, precision="raise")
+    def run():
+        model, batch = cls(cls.config_class(**settings)), make_batch()
+        if "inference" in use:
+            batch = {
+                k: v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v
+                for k, v in batch.items()
+                if k != "labels"
+            } | {k: v for k, v in batch.items() if k == "labels"}
+            with torch.no_grad():
+                return model.to(dtype).eval()(**batch)
+        optimizer = torch.optim.AdamW(model.parameters())
+        scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=dtype is torch.float16)
+        with torch.autocast("cpu", dtype):
+            loss = model.train()(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+
+    try:
+        run()
+    except (RuntimeError, TypeError) as error:
+        pytest.skip(f"it fails unchecked: {error}")
+    with events(precision="call") as found:
+        run()
+    assert not found, "\n".join(map(str, found[:3]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["from_pretrained", "meta"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_model_that_is_loaded_or_materialised_is_silent(name, how, tmp_path):
+    settings, make_batch = ARCHITECTURES[name]
+    cls = getattr(tf, name)
+    source = cls(cls.config_class(**settings))
+    with events() as found:
+        if how == "meta":
+            with torch.device("meta"):
+                model = cls(source.config)
+            model.to_empty(device="cpu").load_state_dict(source.state_dict())
+            for key, buffer in model.named_buffers():
+                buffer.copy_(source.get_buffer(key))
+        else:
+            source.save_pretrained(tmp_path)
+            model = cls.from_pretrained(tmp_path)
+        model(**make_batch())
+    assert not found, "\n".join(map(str, found[:3]))

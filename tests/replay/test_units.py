@@ -91,7 +91,11 @@ class Host(Net):
 
 @pytest.mark.parametrize(
     "fault",
-    [each for each in FAULTY if each.phase != "optimizer"],
+    [
+        each
+        for each in FAULTY
+        if each.phase != "optimizer" and "scaler" not in each.program.__name__
+    ],
     ids=lambda f: f.program.__name__,
 )
 def test_a_faulty_program_inside_a_model_gets_the_same_event(fault):

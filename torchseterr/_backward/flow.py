@@ -94,7 +94,7 @@ class Flow:
         for (child, slot), output in zip(node.next_functions, run.outputs, strict=False):
             if output is None or child is None:
                 continue
-            if self.policy.actions["under"] != "ignore":
+            if self.policy.thorough:
                 due += holds.release(find_underflow(run, output, self.policy, self._site_of(run)))
             if output.finite:
                 continue

@@ -10,7 +10,7 @@ from .._core.contents import is_plain
 from .._core.graph import NOTE, Note, metadata_of
 from .._core.node_run import NodeRun
 from .._core.origins import Fault
-from .._core.screens import all_finite, has_tiny_values, is_finite
+from .._core.screens import all_finite, has_tiny_values, is_finite, magnitudes
 from .._core.value import Value
 from .._forward.mode import place_checker
 from .._ops import rows
@@ -43,7 +43,7 @@ def _any_bad(gradients: Gradients) -> bool:
 class NodeHooks:
     def __init__(self, backward: Pass, delivery: Delivery, creates_graph: bool) -> None:
         self.backward, self.delivery, self.creates_graph = backward, delivery, creates_graph
-        self.finds_underflow = backward.policy.actions["under"] != "ignore"
+        self.finds_underflow = backward.policy.thorough
         self.hooked: set[Node] = set()
         units = backward.units
         self.watched = units.outside - backward.unwatched if units else backward.graph.nodes
@@ -125,7 +125,10 @@ class NodeHooks:
     def _may_underflow(self, outputs: Gradients) -> bool:
         if type(private.running_node()) in _quiet_types():
             return False
-        return any(gradient is not None and has_tiny_values(gradient) for gradient in outputs)
+        gradients = [each for each in outputs if each is not None]
+        if self.backward.policy.actions["under"] == "ignore":  # `precision` asks only for all zeros
+            return 0 in magnitudes(gradients)
+        return any(map(has_tiny_values, gradients))
 
     def _before_python_node(self, inputs: Gradients) -> None:
         backward, node = self.backward, private.running_node()

@@ -10,8 +10,10 @@ from .._core.graph import Graph
 from .._core.node_run import NodeRun
 from .._core.origins import Origin, Until
 from .._core.parts import some
+from .._core.screens import magnitude
 from .._core.value import Value
 from .._explain.backward import explain_node
+from .._explain.wording import because, in_words
 from .._ops import poles
 from .._ops.limits import FLOATS
 from .._ops.names import key_of_node
@@ -71,17 +73,35 @@ def _categories(run: NodeRun, output: Value, new: Tensor) -> list[tuple[str, Ten
 
 
 def find_underflow(run: NodeRun, output: Value, policy: Policy, site: Site) -> list[Origin]:
-    if output.dtype not in FLOATS or "under" in run.born:
-        return []
+    """Any element that underflows is `under`. A gradient that does so whole is `precision` too."""
     output = output.whole or output
-    small = output.data.abs() < torch.finfo(output.dtype).tiny
-    if not some(small) or not (inner := run.microscope.underflowed_in):
+    if output.dtype not in FLOATS or not output.raw.numel():
         return []
-    extra: Details = {
-        "symptom": "zero or subnormal",
-        "why": f"{inner} turned nonzero values into zero",
-    }
-    run.born["under"] = originate(
-        "under", run.key, site, policy, Until.USE, lambda: run.fields(output, small) | extra
+    found = {"under": "zero or subnormal"}
+    if not magnitude(output.raw):
+        found["precision"] = "zero, as is the whole gradient"
+    origins = []
+    for category, symptom in found.items():
+        if policy.actions[category] == "ignore" or category in run.born:
+            continue
+        small = output.data.abs() < torch.finfo(output.dtype).tiny
+        if some(small) and (inner := run.microscope.underflowed_in):
+            details = partial(_underflow_details, run, output, small, symptom, inner)
+            run.born[category] = originate(category, run.key, site, policy, Until.USE, details)
+            origins.append(run.born[category])
+    return origins
+
+
+def _underflow_details(
+    run: NodeRun, output: Value, small: Tensor, symptom: str, inner: str
+) -> Details:
+    advice = (
+        "scale the loss with a GradScaler, or use bfloat16"
+        if output.dtype is torch.float16
+        else None
     )
-    return [run.born["under"]]
+    return (
+        run.fields(output, small)
+        | because(f"{in_words(inner)} turned nonzero values into zero", advice)
+        | {"symptom": symptom}
+    )

@@ -60,6 +60,8 @@ class Call:
     #: A collective ran inside the call, so its result can hold another rank's values.
     communicated: bool = False
     is_tangent: bool = False
+    #: Its operands suggest a fault that leaves the results finite.
+    hides_a_fault: bool = False
     #: For a part of a large call: that call. See `_forward/splitting.py`.
     whole: "Call | None" = None
 

@@ -15,6 +15,10 @@ from .origins import Fault, Origin, Until, running_code
 HELD: dict[int, "ref[Origin]"] = {}
 
 
+#: What distributions, samplers, losses and solvers raise when they are given a NaN.
+VALUE_CHECKS = (RuntimeError, ValueError, ArithmeticError, AssertionError)
+
+
 def hold(origin: Origin) -> Origin:
     if id(origin) not in HELD:
         HELD[id(origin)] = ref(origin, partial(HELD.pop, id(origin)))

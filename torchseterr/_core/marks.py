@@ -23,6 +23,7 @@ from .._torch_private import storage_key, unobserved, version
 from .contents import PLAIN, contents
 from .origins import FROM_UNIT, Origin
 from .parts import some
+from .unwritten import UNWRITTEN
 
 Marks = dict[Origin, Tensor]
 
@@ -49,14 +50,15 @@ def end_watch() -> None:
     """From now on, writes can go unseen. Version counters will tell which marks they outdate."""
     global _watch
     _watch = object()
+    UNWRITTEN.clear()
 
 
 def any_marked(arguments: Iterable[object]) -> bool:
-    """Whether a tensor among the arguments, or in a list among them, has marks on its storage."""
+    """Whether a tensor among the arguments, or in a list among them, has marks or is unwritten."""
     for argument in arguments:
         if type(argument) in PLAIN:
             try:
-                if storage_key(argument) in MARKED:  # type: ignore[arg-type]
+                if (key := storage_key(argument)) in MARKED or key in UNWRITTEN:  # type: ignore[arg-type]
                     return True
                 continue
             except RuntimeError:  # it has no storage of its own: sparse, or wrapped by a transform

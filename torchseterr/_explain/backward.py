@@ -15,7 +15,15 @@ from .._ops import rows
 from .._ops.names import key_of_node
 from .._ops.table import is_elementwise
 from .._torch_private import Node
-from .wording import because, best_effort, element, explain_inner, more_range, range_of
+from .wording import (
+    because,
+    best_effort,
+    element,
+    explain_inner,
+    margin_advice,
+    more_range,
+    range_of,
+)
 
 
 @best_effort
@@ -60,7 +68,9 @@ def _steep_derivative(
     derivative = f"the derivative of {key} is {state if there else 'not finite'}"
     derivative += f" where {point}" if point else " there"
     if gradient != 0:
-        advice = f"keep the operand of {key} off that point, with clamp or an epsilon"
+        advice = margin_advice(
+            f"the operand of {key} off that point", saved.get("input", 0), output.dtype
+        )
         return values | because(derivative, advice)
     maker = _selection_above(run.node, graph)
     return values | because(

@@ -18,6 +18,8 @@ from .._core.graph import NOTE
 from .._core.microscope import Inner, vanishes
 from .._core.origins import SENTINEL, UNREPORTED
 from .._core.parts import first_index, some
+from .._core.screens import extremes
+from .._core.streams import autocast_state
 from .._core.value import Value, classify, symptom
 from .._event import number
 from .._ops import rows
@@ -27,13 +29,18 @@ from .._ops.poles import derivative_has_poles
 from .._ops.table import Kind
 from .arrivals import explain_bad_operand, explain_loss
 from .wording import (
+    UNMOVED,
     because,
     best_effort,
     element,
     explain_inner,
+    explain_unmoved,
     expression,
+    margin_advice,
     more_range,
     range_of,
+    spacing,
+    told_apart,
     vanished_epsilon,
 )
 
@@ -84,7 +91,7 @@ class Scene:
 def explain_call(call: Call, finding: Finding) -> Details:
     scene = Scene(call, finding, first_index(finding.mask))
     found = (best_effort(detective)(scene) for detective in _DETECTIVES[finding.category])
-    return {**_values(scene), **next(filter(None, found), Details())}
+    return {**_values(scene), **next(filter(None, found), Details()), **_masked_afterwards(scene)}
 
 
 @best_effort
@@ -118,6 +125,11 @@ def _bad_operand(scene: Scene) -> Details | None:
     if any(o is SENTINEL for value in call.operands for o, _, _ in classify(value)):
         if call.op.factors:
             return because("an infinite mask value is a factor of the product", "mask after it")
+        if call.kwargs.get("label_smoothing"):
+            return because(
+                "label smoothing gives every class a share of the target, the masked ones too",
+                "label_smoothing=0, or smooth by hand over the classes that are not masked",
+            )
         return explain_loss(from_sentinel=True)
     return None
 
@@ -155,7 +167,7 @@ def _wider_result(scene: Scene) -> Details | None:
     why = f"in {name_of(wide)} the result is {value:.4g}"
     inner = scene.inner
     if inner and (inner.of > 1 or abs(value) < torch.finfo(dtype).max):
-        step = "the cast of an operand" if inner.op.key == "to_copy" else inner.op.key
+        step = "the cast of an operand" if inner.op.kind is Kind.CAST else inner.op.key
         why += f", but {step} overflowed on the way"
     return because(f"{why}; {range_of(dtype)}", more_range(dtype))
 
@@ -251,7 +263,8 @@ def _pole(scene: Scene) -> Details | None:
         return None
     divides = scene.call.op.key in rows.DIVISIONS
     what = "the divisor away from zero" if divides else "the operand off the pole"
-    return because(f"{scene.step} is exactly infinite", f"keep {what}, with clamp or an epsilon")
+    point = 0 if divides or 0 in scene.numbers else scene.numbers[-1]
+    return because(f"{scene.step} is exactly infinite", margin_advice(what, point, scene.dtype))
 
 
 def _undefined(scene: Scene) -> Details | None:
@@ -260,7 +273,7 @@ def _undefined(scene: Scene) -> Details | None:
     if not all(map(cmath.isfinite, scene.numbers)):
         advice = "select with torch.where or masked_fill before the arithmetic, not after"
     elif scene.call.op.key in rows.DIVISIONS:
-        advice = "keep the divisor away from zero, with clamp or an epsilon"
+        advice = margin_advice("the divisor away from zero", 0, scene.dtype)
     else:
         advice = "clamp the operand to the function's domain"
     return because(f"{scene.step} is undefined", advice)
@@ -290,14 +303,78 @@ def _too_far(scene: Scene) -> Details | None:
     if not isinstance(wide, Tensor) or not wide[scene.index]:
         return None
     true, got = wide[scene.index].item(), scene.finding.result.data[scene.index].item()
-    why = f"in {name_of(wide.dtype)} the result is {true:.4g}, not {got:.4g}"
+    why = "in {} the result is {}, not {}".format(name_of(wide.dtype), *told_apart(true, got))
     return because(why, f"run this call in {name_of(wide.dtype)}")
 
 
+def _unfit_number(scene: Scene) -> Details | None:
+    given = scene.finding.evidence
+    if not scene.call.op.against_a_number or not isinstance(given, int):
+        return None
+    dtype = scene.call.operands[0].dtype
+    why = f"{given:,} does not fit the tensor, so torch wraps it around: {range_of(dtype, given)}"
+    return because(why, "convert the tensor to a wider dtype first, or use a number in its range")
+
+
+def _hidden_overflow(scene: Scene) -> Details | None:
+    if scene.call.op.key not in rows.NORMALISATIONS or not (found := _too_far(scene)):
+        return None
+    why = f"the sum of squares overflowed inside the call: {found['why']}"
+    return because(why, f"scale the operand down first, or {found['advice']}")
+
+
+def _rounded_whole_number(scene: Scene) -> Details | None:
+    whole = scene.finding.evidence
+    if not isinstance(whole, int | float):
+        return None
+    rounded = int(torch.tensor(whole, dtype=torch.float64).to(scene.dtype))
+    advice = f"keep positions, ids and steps in an integer dtype or in {name_of(WIDER.get(scene.dtype, scene.dtype))}"
+    advice += ", under torch.autocast(..., enabled=False)" if autocast_state() else ""
+    return because(
+        f"{name_of(scene.dtype)} turns {int(whole):,} into {rounded:,}, so neighbours collide",
+        advice,
+    )
+
+
+def _unmoved(scene: Scene) -> Details | None:
+    if scene.finding.symptom != UNMOVED:
+        return None
+    return explain_unmoved(scene.finding.result.data[scene.index].item(), scene.dtype)
+
+
+def _narrow_band(scene: Scene) -> Details | None:
+    source = scene.finding.evidence
+    if (
+        scene.call.op.kind is not Kind.CAST
+        or not isinstance(source, Tensor)
+        or not scene.finding.result.data.any()
+    ):
+        return None
+    lowest, highest = extremes(source)
+    step = number(spacing(highest, scene.dtype))
+    why = "the values lie between {} and {}".format(*told_apart(lowest, highest))
+    return because(
+        f"{why}, where {name_of(scene.dtype)} has steps of {step}",
+        f"keep this tensor in {name_of(source.dtype)}, or subtract its mean first",
+    )
+
+
+def _masked_afterwards(scene: Scene) -> Details:
+    """Advice for an overflow whose elements the next statement may be about to throw away."""
+    line = scene.call.site.line
+    source = "".join(linecache.getline(line.filename, line.lineno + n) for n in (0, 1))
+    if scene.category != "over" or not scene.call.op.elementwise or not _MASKING.search(source):
+        return {}
+    return {
+        "advice": "if these are the elements that are masked next, mask the operand before this call"
+    }
+
+
+_MASKING = re.compile(r"\b(masked_fill_?|where|tri[lu]_?)\(|\* *~?\w*mask|mask\w* *\*")
 _DETECTIVES: dict[str, tuple[Callable[[Scene], Details | None], ...]] = {
     "nan": (_bad_operand,),
     "inf": (_bad_operand,),
-    "over": (_cast, _wraparound, _wider_result, _inner_op),
+    "over": (_unfit_number, _hidden_overflow, _cast, _wraparound, _wider_result, _inner_op),
     "divide": (_steep_tangent, _vanished_epsilon, _underflowed_zero, _pole, _inner_op),
     "invalid": (
         _cast,
@@ -312,5 +389,5 @@ _DETECTIVES: dict[str, tuple[Callable[[Scene], Details | None], ...]] = {
         _inner_op,
     ),
     "under": (_too_far,),
-    "precision": (_too_far,),
+    "precision": (_rounded_whole_number, _unmoved, _narrow_band, _too_far),
 }

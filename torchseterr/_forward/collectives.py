@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._actions import COLLECTED, contained, report
-from .._core import holds, marks
+from .._core import holds, marks, unwritten
 from .._core.births import Details, arrived_as, located, originate
 from .._core.call import Backward
 from .._core.origins import RECEIVED, SENTINEL, Fault, Origin, Until
@@ -26,18 +26,19 @@ from .._torch_private import collectives_are_put_off, unobserved
 def call_collective(
     op: Op, args: Args, kwargs: Kwargs, policy: Policy, backward: Backward | None
 ) -> Any:
-    if not policy.checking or op.key.startswith("wrap_tensor"):
+    if not policy.checking or op.key in rows.WRAPPING:
         return op.func(*args, **kwargs)
     if COLLECTED.get() is not None:  # the other ranks are not replaying, and would never answer
         raise RuntimeError(f"it calls {op.name}")
     deliver = backward.deliver if backward else holds.release
-    waits = op.key == "wait_tensor"
+    waits = op.key in rows.WAITING
     origins: list[Origin] = []
     sound = False  # this rank sends nothing bad
     with contained(op.name):
         with unobserved():
             given = [] if waits else operands_of(args, kwargs)
             origins = marks.origins_on(given)
+            unwritten.forget(given)
             due = deliver([origin for origin in origins if origin.until is not Until.HARM])
             sound = op.key in rows.RECEIVING or all(map(is_finite, given[-1:]))
         report(due)
@@ -46,7 +47,7 @@ def call_collective(
     known = [now for origin in origins if (now := origin.now()) and not now.held]
     known = [origin for origin in known if origin is not RECEIVED and origin is not SENTINEL]
     with contained(op.name):
-        later = namespace(op.func) or kwargs.get("async_op") or op.key == "irecv"
+        later = namespace(op.func) or kwargs.get("async_op") or op.key in rows.ASYNCHRONOUS
         arrived = (waits or not later) and not collectives_are_put_off()
         due = []
         with unobserved():
@@ -74,15 +75,15 @@ def _outputs(op: Op, args: Args, kwargs: Kwargs, returned: Any) -> list[Tensor]:
         return []
     if namespace(op.func) and not raw_name(op.func).endswith("_"):
         return tensors_in(returned)
-    if op.key == "gather":
-        return tensors_in(kwargs.get("gather_list"))
+    if name := rows.WRITTEN_BY_COLLECTIVE.get(op.key):
+        return tensors_in(kwargs.get(name))
     return tensors_in(next(places(args, kwargs))[1])
 
 
 def _received(op: Op, kwargs: Kwargs, value: Value, policy: Policy, in_backward: bool) -> Origin:
     """A sum is arithmetic, and is reported. All else moves data, which is only marked."""
     reduction = torch.distributed.ReduceOp
-    adds = "reduce" in op.key and kwargs.get("op") not in (reduction.MIN, reduction.MAX)
+    adds = op.key in rows.REDUCING and kwargs.get("op") not in (reduction.MIN, reduction.MAX)
     if not adds or not (in_backward or (value.bad & ~value.neginf).any()):
         return RECEIVED
     phase: Phase = "backward" if in_backward else "forward"

@@ -1,10 +1,9 @@
 """Verdicts on a change of dtype. They are read off the source, wherever it is written to."""
 
 import math
-from weakref import WeakSet
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .._core import marks
 from .._core.call import Call, Verdict, pick
@@ -15,14 +14,6 @@ from .._core.value import Value, classify
 from .._ops.arguments import converted
 from .._ops.limits import INTEGERS, is_inexact, limits, mask_level, narrows
 from .._ops.table import Kind
-from .._torch_private import version
-
-#: Storages that `torch.empty` made. Until they are written, their values mean nothing.
-UNINITIALISED: WeakSet[UntypedStorage] = WeakSet()
-
-
-def is_uninitialised(values: Tensor | None) -> bool:
-    return values is not None and values.untyped_storage() in UNINITIALISED and not version(values)
 
 
 def judge_cast(call: Call, result: Value, verdict: Verdict) -> None:
@@ -38,8 +29,6 @@ def judge_cast(call: Call, result: Value, verdict: Verdict) -> None:
 def _judge_conversion(call: Call, value: Value, result: Value, verdict: Verdict) -> None:
     quantized = call.op.quantizes
     if not (quantized or narrows(value.dtype, result.dtype)):
-        return
-    if is_uninitialised(value.home):
         return
 
     def landed(mask: Tensor) -> Tensor:

@@ -15,9 +15,9 @@ from .._core.origins import SENTINEL, UNREPORTED, Origin, harmful
 from .._core.parts import some
 from .._core.screens import extremes
 from .._core.value import Value, classify
-from .._ops import poles
+from .._ops import poles, rows
 from .._ops.arguments import given
-from .._ops.limits import is_inexact, limits, mask_level
+from .._ops.limits import INTEGERS, is_inexact, limits, mask_level
 
 _EXP_LIMIT = 80  # about where `exp` overflows float32
 _EXTREMES = ("max", "min", "amax", "amin")
@@ -119,7 +119,7 @@ def _is_meant(call: Call, source: Source, result: Value, infinite: Tensor) -> bo
         return True
     constant = all(value.finite or not value.shape for value in call.operands)
     negated = call.op.elementwise and not some(infinite & ~result.neginf)
-    return negated and (constant or call.op.key == "neg")
+    return negated and (constant or call.op.key in rows.NEGATIONS)
 
 
 def _from_mask_values(call: Call, result: Value, new_inf: Tensor) -> Tensor:
@@ -185,7 +185,7 @@ def sources_of(call: Call) -> dict[Source, Elements]:
         elif isinstance(value, float | complex) and not cmath.isfinite(value):
             if cmath.isnan(value):
                 source = Source(UNREPORTED, True)
-            elif call.op.elementwise and call.op.key != "softplus":
+            elif call.op.elementwise and call.op.key not in rows.LIMITED:
                 source = Source(SENTINEL if value.real < 0 else UNREPORTED, False)
             else:
                 continue  # the order of a norm, or a limit
@@ -203,7 +203,9 @@ def reach(call: Call, result: Value, masks: Elements) -> Tensor:
         for mask in masks.values():
             reached = reached | mask.to(reached.device)
         return reached
-    if call.op.skips_nan or any(not some(~mask) for mask in masks.values()):
+    if call.op.skips_nan or any(
+        not some(~mask) or (value and value.dtype in INTEGERS) for value, mask in masks.items()
+    ):
         return everywhere
 
     def probe(value: Value) -> Tensor:

@@ -1,48 +1,62 @@
 """Follows a held fault through a call, which uses it, passes it on or discards it."""
 
-import torch
-from torch import Tensor
+import math
+
+from torch.nn import Parameter
 
 from .._core import marks
 from .._core.call import Call, Verdict
 from .._core.holds import awaiting_use
 from .._core.origins import Origin, Until
+from .._core.parts import some
 from .._core.value import Value
-from .._ops.limits import INTEGERS, is_inexact
+from .._ops import rows
+from .._ops.arguments import Args, Kwargs, operands_of, written_by
+from .._ops.limits import INTEGERS
 from .._ops.table import Kind, Op
 from .._policy.settings import Policy
 from .._site.site import Site
+from .floats import reach
 
-_FOLLOWED = (Kind.VIEW, Kind.MOVE, Kind.FILL, Kind.CAST, Kind.TEST, Kind.FRESH, Kind.UNINITIALISED)
 
-
-def used_by(op: Op, operands: list[Tensor], policy: Policy, site: Site) -> list[Origin]:
-    """The held faults that a call, about to be made, would use."""
+def used_by(op: Op, args: Args, kwargs: Kwargs, policy: Policy, site: Site) -> list[Origin]:
+    """The held faults that a call, about to be made, would use. It passes all others on."""
+    operands = operands_of(args, kwargs)
     origins = awaiting_use(operands)
-    if not origins or not policy.holds_faults_at(site):
+    if not origins or not policy.holds_faults_at(site) or op.key in rows.ASSERTING:
         return origins
-    if op.skips_nan and not op.elementwise:
+    if op.key in rows.COMPARISONS and not any(
+        x in (math.inf, -math.inf) for x in args if isinstance(x, float)
+    ):
         return [origin for origin in origins if _lost_a_value(origin)]
-    if op.kind is Kind.MOVE and not op.joins:  # garbage used as an index
+    if any(isinstance(each, Parameter) for each in written_by(op, args, kwargs)):
+        return awaiting_use(operands[1:])
+    if op.kind is Kind.ARITHMETIC and op.writes:  # as clipping scales gradients by their norm
+        return [origin for origin in awaiting_use(operands[1:]) if _lost_a_value(origin)]
+    if op.kind is Kind.PICK:  # it would decide an index
+        return [] if op.key in rows.PICKING_VALUES else origins
+    if (op.kind is Kind.MOVE and not op.joins) or op.key in rows.INDEXED:  # garbage as an index
         return awaiting_use(each for each in operands[1:] if each.dtype in INTEGERS)
-    return [] if op.elementwise or op.kind in _FOLLOWED else origins
+    return origins if op.kind in (Kind.READ, Kind.BACKWARD, Kind.SPARSE) else []
 
 
 def follow_held(call: Call, result: Value, verdict: Verdict) -> None:
-    """Carries held faults into the finite elements of an elementwise result."""
-    if not call.op.elementwise:
-        return
+    """Carries held faults into the finite elements of a result. `judge_floats` does the rest.
+
+    An exact infinity or a NaN that turns finite has found its limit, or has been replaced. But an
+    overflow has lost a real value, and garbage stays garbage.
+    """
     for value in call.operands:
         for origin, mask in value.marks.items():
             if not origin.held or origin.until is Until.HARM:
                 continue
-            kept = mask if call.aligned else ~result.nowhere
-            if not _lost_a_value(origin):
-                # An exact infinity that turns finite has found its limit. Garbage stays garbage.
-                garbage = ~value.bad if call.aligned else torch.tensor(not is_inexact(value.dtype))
-                kept = kept & garbage.to(kept.device)
-                if call.op.takes_bounds:
-                    kept = kept & (call.aligned and result.data == value.data.to(kept.device))
+            kept = mask if _lost_a_value(origin) else mask & ~value.bad
+            if not some(kept):
+                continue
+            if not call.aligned:
+                kept = reach(call, result, {value: kept})
+            elif call.op.takes_bounds and not _lost_a_value(origin):
+                kept = kept & (result.data == value.data.to(result.raw.device)).to(kept.device)
             marks.add(verdict.marks_on(result), origin, kept.to(result.raw.device))
 
 

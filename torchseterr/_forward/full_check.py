@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -11,33 +12,45 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._actions import contained, paused, report, warn_unchecked
-from .._core import holds, marks, steps
+from .._core import holds, marks, steps, unwritten
 from .._core.births import Details, brief_faults
 from .._core.call import Backward
-from .._core.contents import PLAIN, contents, is_ordinary, storage_of
+from .._core.contents import PLAIN, contents, storage_of
 from .._core.graph import Cause, Note
+from .._core.holds import VALUE_CHECKS, awaiting_use
 from .._core.origins import SENTINEL, Fault, Origin, Reproduction
 from .._core.screens import sums
+from .._core.unwritten import UNWRITTEN, Unwritten
 from .._nansafe import gradients as safe_gradients
 from .._nansafe import tangents as safe_tangents
-from .._ops.arguments import Args, Kwargs, operands_of, results_of, shares_of, written_by
+from .._ops import rows
+from .._ops.arguments import (
+    Args,
+    Kwargs,
+    operands_of,
+    places,
+    results_of,
+    shares_of,
+    tensors_in,
+    written_by,
+)
 from .._ops.names import namespace
 from .._ops.table import Kind, Op
 from .._policy.scopes import current
 from .._policy.settings import Policy
 from .._site.site import here
 from .collectives import call_collective
-from .copies import UNINITIALISED
 from .following import used_by
+from .hidden import hides_a_fault, judge_unwritten_use
 from .integers import is_large_integer_arithmetic, nothing_wrapped
 from .notes import keep_gradients, keep_operands, leave_note
-from .opt_in import needs_second_look
 from .prepare import prepare
 from .saving import Overwritten
 from .screen import is_suspect
 from .sentinels import Cleared, clear_afterwards, clear_in_advance
 from .sparse import judge_sparse
 from .tangents import Duals
+from .underflow import needs_second_look
 from .verdict import judge
 
 
@@ -107,6 +120,10 @@ class FullCheck:
     cleared: Cleared | None = None
     #: The origin of a blanket on an operand, which will explain whatever is bad in the results.
     blanket: Origin | None = None
+    #: The unwritten memory that it reads.
+    unwritten: Sequence[Unwritten] = ()
+    #: Its operands give away a fault that its results would not.
+    hides_a_fault = False
     collectives: int | None = None
     duals: Duals | None = None
     kept: Reproduction | None = None
@@ -135,11 +152,15 @@ class FullCheck:
             and isinstance(args[0], Tensor)
         ):
             self.collectives = private.collectives_so_far(args[0])
-        due = self._meet_marks() if marks.MARKED and touches_marks(args, kwargs) else []
+        due = self._meet_unwritten() if UNWRITTEN else []
+        due += self._meet_marks() if marks.MARKED and touches_marks(args, kwargs) else []
+        self.hides_a_fault = not (self.unwritten or self.blanket) and hides_a_fault(
+            op, args, kwargs
+        )
         if written:
             for guard in steps.progress().guards if policy.guarded else ():
                 guard.written.update(map(storage_of, written))
-            if self._has_only_sentinels and not policy.thorough:
+            if self._has_only_sentinels and not (policy.thorough or self.hides_a_fault):
                 self.cleared = clear_in_advance(
                     op, args, kwargs, self.overwritten, bool(self.origins)
                 )
@@ -149,13 +170,40 @@ class FullCheck:
                 )
         return due
 
+    def _meet_unwritten(self) -> list[Fault]:
+        op, args, kwargs, written = self.op, self.args, self.kwargs, self.overwritten.tensors
+        operands = [
+            t
+            for place, arg in places(args, kwargs)
+            if not op.lends_only(place, kwargs)
+            for t in tensors_in(arg)
+        ]
+        due: list[Fault] = []
+        with private.unobserved():
+            if not op.repeatable or op.kind in (Kind.INERT, Kind.READ):
+                unwritten.forget(operands)
+            elif op.kind in (Kind.ARITHMETIC, Kind.CAST, Kind.MOVE, Kind.PICK):
+                unwritten.forget(
+                    written[:1] if op.kind is not Kind.ARITHMETIC or op.draws_in_place else ()
+                )
+                self.unwritten = unwritten.among(operands)
+                read = (
+                    unwritten.among(t for t in operands if not (written and t is args[0]))
+                    if written and args
+                    else self.unwritten
+                )
+                if read and op.kind is Kind.ARITHMETIC and not op.foreach:
+                    due = judge_unwritten_use(op, list(read), operands, self.policy)
+            unwritten.forget(written)
+        return due
+
     def _meet_marks(self) -> list[Fault]:
         op, operands = self.op, operands_of(self.args, self.kwargs)
         with private.unobserved():
             found = [v for v in map(contents, operands + self.overwritten.tensors) if v is not None]
             self.origins = marks.origins_on(found) or [SENTINEL]
             if any(origin.held for origin in self.origins):
-                return holds.release(used_by(op, operands, self.policy, here()))
+                return holds.release(used_by(op, self.args, self.kwargs, self.policy, here()))
             blankets = filter(None, map(marks.blanket_on, found))
             if all(
                 marks.blanket_on(v) or marks.spans_storage(v)
@@ -179,11 +227,15 @@ class FullCheck:
             for guard in steps.progress().guards[:1]:
                 guard.before_loss_or_sampler(operands_of(args, kwargs))
         first = private.next_sequence_number()
-        if policy.nansafe:
-            with safe_gradients.repeatable_unpacking():
+        try:
+            with safe_gradients.repeatable_unpacking() if policy.nansafe else _NOTHING:
                 returned = op.func(*args, **kwargs)
-        else:
-            returned = op.func(*args, **kwargs)
+        except VALUE_CHECKS:  # a held fault that makes a call fail has been used
+            if self.origins:
+                with private.unobserved():
+                    due = holds.release(awaiting_use(operands_of(args, kwargs)))
+                report(due)
+            raise
         try:
             with private.no_torch_function():
                 if policy.nansafe:
@@ -212,13 +264,24 @@ class FullCheck:
             note = leave_note(op, results, first, self.policy)
         if note and self.kept:
             note.reproduce = keep_gradients(self.kept, results)
-        if op.kind is Kind.UNINITIALISED and results and is_ordinary(results[0]):
-            UNINITIALISED.add(results[0].untyped_storage())
+        if (
+            op.key in rows.EMPTY or self.unwritten
+        ):  # what is made from unwritten memory is no better
+            with private.unobserved():
+                site = self.unwritten[0].site if self.unwritten else here()
+                unwritten.track(() if self.overwritten.tensors else results, site, self.unwritten)
+            return []
+        if (
+            self.policy.observer
+            and op.kind in (Kind.ARITHMETIC, Kind.MOVE, Kind.CAST)
+            and not self.backward
+        ):
+            self.policy.observer(op, operands_of(self.args, self.kwargs), results)
         if self.origins:
             with private.unobserved():
                 marks.refresh(self.overwritten.tensors)
         due: list[Fault] = []
-        if op.kind not in (Kind.TEST, Kind.READ, Kind.BACKWARD):
+        if self.hides_a_fault or op.kind not in (Kind.INERT, Kind.TEST, Kind.READ, Kind.BACKWARD):
             try:
                 due = self._check(returned, results, note, suspect)
             except Exception as error:
@@ -258,8 +321,10 @@ class FullCheck:
                 _spread(self.blanket, results, overwritten.tensors, note)
             return []
         results = overwritten.judged_among(results)
-        thorough = policy.thorough and needs_second_look(
-            op, args, kwargs, results, overwritten.saved, policy.actions
+        thorough = (
+            self.hides_a_fault
+            or policy.thorough
+            and needs_second_look(op, args, kwargs, results, overwritten.saved, policy.actions)
         )
         if not (
             suspect
@@ -292,8 +357,13 @@ class FullCheck:
                 t for t in results_of(share, written_by(op, args, kwargs)) if id(t) in judged
             ]
             call = prepare(op, args, kwargs, outputs, self.overwritten, policy, site, recorded)
-            if not self.origins and is_large_integer_arithmetic(call) and nothing_wrapped(call):
+            if (
+                not (self.origins or self.hides_a_fault)
+                and is_large_integer_arithmetic(call)
+                and nothing_wrapped(call)
+            ):
                 continue
+            call.hides_a_fault = self.hides_a_fault
             if self.collectives is not None:
                 call.communicated = private.collectives_so_far(self.args[0]) != self.collectives
             if backward:
@@ -310,6 +380,7 @@ class FullCheck:
         return due
 
 
+_NOTHING = nullcontext()
 _requires_grad = attrgetter("requires_grad")
 
 

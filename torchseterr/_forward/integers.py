@@ -16,7 +16,7 @@ from .splitting import split
 def judge_integers(call: Call, result: Value, verdict: Verdict) -> None:
     if (exact := unwrapped(call, result)) is None:
         return
-    wrapped = is_wrapped(result, exact)
+    wrapped = is_wrapped(call, result, exact)
     for origin, mask in verdict.marks_on(result).items():
         if origin.held:  # already garbage
             wrapped = wrapped & ~mask
@@ -27,10 +27,15 @@ def judge_integers(call: Call, result: Value, verdict: Verdict) -> None:
     verdict.find("over", result, wrapped, "wrapped around", exact)
 
 
-def is_wrapped(result: Value, exact: Tensor) -> Tensor:
-    # Rounding in float64 is far below this distance, even for int64.
+def is_wrapped(call: Call, result: Value, exact: Tensor) -> Tensor:
+    """Half of the narrowest dtype's range is far more than float64 rounds by, except near 2**64."""
+    bits = 8 * min(
+        value.dtype.itemsize for value in (result, *call.operands) if value.dtype in INTEGERS
+    )
     distance = (exact - result.raw.to(exact.device)).abs_()
-    return (distance > 2.0 ** (8 * result.dtype.itemsize - 1)).to(result.raw.device)
+    if bits < 8 * result.dtype.itemsize:
+        distance.sub_(exact.abs().nan_to_num_(0, 0), alpha=2.0**-30)
+    return (distance > 2.0 ** (bits - 1)).to(result.raw.device)
 
 
 def unwrapped(call: Call, result: Value) -> Tensor | None:
@@ -67,7 +72,7 @@ def nothing_wrapped(call: Call) -> bool:
     wrapped = []
     for part in split(call):
         if (exact := unwrapped(part, part.results[0])) is not None:
-            wrapped.append(is_wrapped(part.results[0], exact).any())
+            wrapped.append(is_wrapped(part, part.results[0], exact).any())
     return not (wrapped and some(torch.stack(wrapped)))
 
 

@@ -18,6 +18,7 @@ from .._core.call import Backward
 from .._core.glance import glance
 from .._core.marks import MARKED
 from .._core.steps import MOMENTS
+from .._core.unwritten import UNWRITTEN
 from .._event import NumericalError
 from .._ops.arguments import Args, Kwargs
 from .._ops.table import OPS, Kind, Op, describe
@@ -36,6 +37,7 @@ from .._torch_private import (
     set_function_modes,
 )
 from .full_check import call_in_full, conclude, touches_marks
+from .hidden import has_unfit_number
 from .notes import leave_note
 from .screen import screen_one
 
@@ -82,7 +84,9 @@ class Checker(TorchFunctionMode):
                     Checker.__torch_function__, self.direct, func, types, args, kwargs
                 )
                 return self.detour(op, args, kwargs or _NONE, proceed)
-            if not policy.ordinary or (MARKED and touches_marks(args, kwargs)):
+            if not policy.ordinary or ((MARKED or UNWRITTEN) and touches_marks(args, kwargs)):
+                return call_in_full(op, args, kwargs or _NONE, self.backward)
+            if op.against_a_number and has_unfit_number(args, kwargs or _NONE):
                 return call_in_full(op, args, kwargs or _NONE, self.backward)
             if op.idle:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -189,6 +193,7 @@ def unchecked(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
     was_paused = paused.active
     try:
         paused.active = True
+        UNWRITTEN.clear()  # what it writes goes unseen
         return with_checker(None, function, *args, **kwargs)
     finally:
         paused.active = was_paused

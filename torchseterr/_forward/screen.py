@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.contents import is_ordinary
 from .._core.screens import all_finite, extremes, magnitudes, total_of
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, cast_source, converted, given, split_foreach
+from .._ops.arguments import Args, Kwargs, cast_source, converted, given, operands_of, split_foreach
 from .._ops.limits import FLOATS, INTEGERS, is_inexact, limits, narrows
 from .._ops.table import Kind, Op
 from .._torch_private import dispatch_mode_count, is_jit_tracing, no_torch_function
@@ -41,6 +41,8 @@ def is_suspect(
     """With one wait for a device at most."""
     if op.kind is Kind.ARITHMETIC:
         whole = {result.dtype for result in results if result.dtype in INTEGERS}
+        if whole and "out" in kwargs:  # it computes in its operands' dtype, and then converts
+            whole |= {each.dtype for each in operands_of(args, kwargs) if each.dtype in INTEGERS}
         if any(may_wrap(op, args, kwargs, dtype, overwritten) for dtype in whole):
             return True
         return not all_finite(

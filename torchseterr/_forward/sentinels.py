@@ -227,7 +227,7 @@ def _growth(op: Op, args: Args, kwargs: Kwargs) -> float | None:
     if op.key in rows.SCALING and len(args) == 2 and type(args[1]) in (int, float):
         if op.is_reflected or not 0 < abs(args[1]) < math.inf:
             return None
-        return abs(args[1] if op.key == "mul" else 1 / args[1])
+        return abs(args[1]) ** rows.SCALING[op.key]
     if op.key in rows.ADDITIVE:
         return (1 if len(args) < 3 else None) if op.elementwise else 2
     return 1 if op.key in rows.NEVER_GROWING else None

@@ -84,7 +84,12 @@ def _is_integer_arithmetic(call: Call, result: Value) -> bool:
 
 
 def _is_plainly_healthy(call: Call, piece: Value) -> bool:
-    if piece.dtype not in FLOATS or call.policy.thorough or call.op.kind is not Kind.ARITHMETIC:
+    if (
+        piece.dtype not in FLOATS
+        or call.policy.thorough
+        or call.hides_a_fault
+        or call.op.kind is not Kind.ARITHMETIC
+    ):
         return False
     return piece.finite and not any(o.held for v in call.operands for o in marks.origins_in(v.home))
 

@@ -9,6 +9,7 @@ from .._core import holds, marks
 from .._core.origins import Fault
 from .._core.screens import is_finite
 from .._nansafe.tangents import tangent_of
+from .._ops import rows
 from .._ops.arguments import Args, Kwargs, map_leaves, operands_of
 from .._ops.table import Kind, Op
 from .._policy.settings import Policy
@@ -36,8 +37,8 @@ class Duals:
         due: list[Fault] = []
         if marked:
             with unobserved():
-                if self.op.key == "unpack_dual" or not policy.nansafe:
-                    due += holds.release(used_by(self.op, given, policy, here()))
+                if self.op.key in rows.GIVING_TANGENTS or not policy.nansafe:
+                    due += holds.release(used_by(self.op, given, {}, policy, here()))
         if self.op.kind not in (Kind.ARITHMETIC, Kind.MOVE, Kind.FILL, Kind.CAST, Kind.VIEW):
             return due
         op = replace(self.op, repeatable=False, writes=(), foreach=False)

@@ -19,6 +19,7 @@ from .._core.streams import autocast_state
 from .._core.value import Value, symptom
 from .._event import Phase
 from .._explain.forward import explain_call
+from .._ops import rows
 from .._ops.arguments import map_arguments, map_leaves
 from .._ops.limits import INTEGERS, is_inexact
 from .._ops.table import Kind, Position
@@ -26,9 +27,11 @@ from .._site.site import running_optimizer
 from .copies import judge_cast
 from .floats import judge_floats
 from .following import follow_held, forgive_discarded
+from .hidden import judge_hidden
 from .integers import judge_integers
-from .opt_in import judge_precision, judge_underflow
+from .precision import judge_precision
 from .splitting import split
+from .underflow import judge_underflow
 
 _ORDER = ("divide", "over", "under", "inf", "invalid", "nan", "precision")
 _MAX_REMEMBERED = 1024
@@ -104,16 +107,19 @@ def _count_in(origin: Origin, finding: Finding) -> None:
 def _run_rules(call: Call) -> Verdict:
     verdict, kind, actions = Verdict(), call.op.kind, call.policy.actions
     for result in call.results:
-        if kind is Kind.ARITHMETIC:
+        if kind in (Kind.ARITHMETIC, Kind.PICK):
             follow_held(call, result, verdict)
+        if kind is Kind.ARITHMETIC:
             if is_inexact(result.dtype):
                 judge_floats(call, result, verdict)
             elif result.dtype in INTEGERS and _is_integer_arithmetic(call):
                 judge_integers(call, result, verdict)
-            if actions["precision"] != "ignore":
-                judge_precision(call, result, verdict)
         elif kind in (Kind.CAST, Kind.VIEW, Kind.MOVE, Kind.FILL, Kind.PICK, Kind.SPARSE):
             judge_cast(call, result, verdict)
+        if call.hides_a_fault:
+            judge_hidden(call, result, verdict)
+        if kind in (Kind.ARITHMETIC, Kind.CAST) and actions["precision"] != "ignore":
+            judge_precision(call, result, verdict)
         if kind in (Kind.ARITHMETIC, Kind.CAST) and actions["under"] != "ignore":
             judge_underflow(call, result, verdict)
     return verdict
@@ -161,19 +167,20 @@ def _is_recomputation(call: Call) -> bool:
 
 
 def _is_due(call: Call, origin: Origin) -> bool:
+    """Whether a fault in the call's results is reported now, or is followed further."""
     if origin.until is not Until.USE or origin.fault is None:
         return False
-    if origin.fault.event.category in OPT_IN:
+    if (
+        origin.fault.event.category in OPT_IN
+        or call.op.kind is Kind.TEST
+        or call.op.key in rows.RANKING
+    ):
         return True
     if call.is_tangent and call.policy.nansafe:  # a later factor of zero may yet cure it
         return False
-    if not call.policy.holds_faults_at(call.site) or (
-        call.updates_parameter and running_optimizer()
-    ):
-        return True
-    # An earlier fault that this call has turned harmful, and used in the same breath.
-    inherited = any(v.marks and any(o.harmed is origin for o in v.marks) for v in call.operands)
-    return inherited and not call.op.elementwise and call.op.kind is Kind.ARITHMETIC
+    return not call.policy.holds_faults_at(call.site) or (
+        call.updates_parameter and bool(running_optimizer())
+    )
 
 
 def _lasting(result: Value, found: marks.Marks) -> marks.Marks:
@@ -204,9 +211,15 @@ def _details(call: Call, finding: Finding) -> Details:
         "op": call.op.name,
         "phase": phase,
         "symptom": finding.symptom or details["symptom"],
-        "operands": tuple(value.summary() for value in call.operands[:6]),
+        "operands": tuple(value.summary() for value in _shown_operands(call)[:6]),
         **explain_call(call, finding),
     }
+
+
+def _shown_operands(call: Call) -> list[Value]:
+    """An assignment's target is left out: it holds the result by now, and played no part."""
+    assigns = call.op.kind is not Kind.ARITHMETIC and bool(call.op.writes)
+    return [value for value in call.operands if not (assigns and value.position == 0)]
 
 
 def _reproduction(part: Call) -> Reproduction:

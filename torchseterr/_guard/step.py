@@ -14,6 +14,7 @@ from .._bundle.file import bundle_folder, save_bundle
 from .._categories import expand
 from .._core import steps
 from .._core.births import event_at
+from .._core.holds import VALUE_CHECKS
 from .._core.screens import non_finite
 from .._core.steps import Batch
 from .._event import Event, NumericalError, NumericalWarning
@@ -24,7 +25,6 @@ from .._optimizer.skipping import MAX_SKIPS_IN_A_ROW
 from .._policy.scopes import current
 from .._policy.settings import KEEP, Change
 from .._replay.structures import Copy
-from .._replay.unit import VALUE_CHECKS
 from .._site.modules import remember
 from .._site.site import Frame, Site
 from .._site.tracebacks import entry_point

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from .._backward.engine import checked_engine
 from .._backward.scaler import checked_scale, checked_scaler_update, checked_unscale
+from .._forward.hidden import checked_loading
 from .._optimizer.stepping import checked_scaler_step, hook_optimizers
 from .._optimizer.updates import checked_update, checked_zero_grad, functional_forms, unwatched
 from .._replay.compiled import checked_compiler, overlooking_our_mode
@@ -81,6 +82,7 @@ def _of_torch() -> list[Patch]:
     }
     return [
         Patch(Module, "__call__", checked_call),
+        Patch(Module, "load_state_dict", checked_loading),
         Patch(*ENGINE_ENTRY, checked_engine),
         *(Patch(module, name, checked_update) for module, name in functional_forms()),
         *(Patch(cls, INIT_GROUP, unwatched) for cls in optimizers if INIT_GROUP in vars(cls)),

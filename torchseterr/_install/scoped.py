@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from .._actions import paused, warn
 from .._backward.passes import join_running_pass
+from .._core.holds import VALUE_CHECKS
 from .._core.origins import serials
 from .._event import NumericalError
 from .._forward.mode import Checker, is_lifted, place_checker
@@ -66,7 +67,10 @@ class Scoped:
             if since is not None:
                 report_held(since)
         except NumericalError as late:
-            if error is None:  # or else it would replace the program's own exception
+            # Any other exception is the program's own, which a fault is unlikely to have caused.
+            if error is None or (
+                isinstance(error, VALUE_CHECKS) and not isinstance(error, NumericalError)
+            ):
                 end_at_the_call(late)
                 raise
             if hasattr(error, "add_note") and not isinstance(error, NumericalError):

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _torch_private as private
 from .._core.graph import metadata_of
 from .._core.screens import is_finite
+from .._ops import rows
 from .._ops.names import is_built_in_node, key_of_node
 from .._ops.table import Op, is_elementwise
 from .._torch_private import Node
@@ -21,11 +22,7 @@ _PROTECTED = "torchseterr nansafe"
 @cache
 def _multiplies(name: str) -> bool:
     key = key_of_node(name)
-    return (
-        is_built_in_node(name)
-        and is_elementwise(key)
-        and key not in ("add", "sub", "neg", "clone", "relu")
-    )
+    return is_built_in_node(name) and is_elementwise(key) and key not in rows.LINEAR_NODES
 
 
 def protect(node: Node) -> Any:

@@ -23,7 +23,7 @@ def tangent_of(tensor: Tensor) -> Tensor | None:
 
 
 def repair(op: Op, args: Args, kwargs: Kwargs, result: Any, in_place: bool) -> Any:
-    random = "dropout" in op.key or op.key in rows.DRAWS or op.key == "rrelu"
+    random = op.key in rows.RANDOM_ELEMENTWISE
     tangent = tangent_of(result) if isinstance(result, Tensor) and not random else None
     if tangent is None or is_finite(tangent):
         return result

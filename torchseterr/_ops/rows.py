@@ -265,10 +265,6 @@ LOGARITHMS = _words("""
 #: These pass an infinite mask on, and their finite results are no larger than an operand.
 NEVER_GROWING = BOUNDED - NAN_AWARE - _words("threshold nextafter") | _words("neg abs")
 
-#: Elementwise, and linear in their tensor when the other operand is a number.
-SCALING = _words("mul div")
-
-
 #: Add up many elements.
 ACCUMULATING = _words("sum mean cumsum")
 
@@ -285,3 +281,62 @@ SIGN_TURNING = _words("sub neg abs")
 
 #: Optimizers whose update is finite for modest gradients, settings up to 1 and a positive `eps`.
 STEADY_OPTIMIZERS = _words("sgd adam adamw adamax adagrad")
+
+#: Normalise by a sum of squares, which can overflow and leave a result that is finite and wrong.
+#: `True` where the kernel keeps that sum in float32, and `False` where it has the operand's dtype.
+NORMALISATIONS = dict.fromkeys(
+    _words("""
+        layer_norm native_layer_norm rms_norm fused_rms_norm group_norm native_group_norm
+        instance_norm batch_norm native_batch_norm
+    """),
+    True,
+) | dict.fromkeys(
+    _words("""
+        normalize cosine_similarity cosine_embedding_loss corrcoef local_response_norm weight_norm
+        renorm
+    """),
+    False,
+)
+
+COMPARISONS = _words("eq ne lt le gt ge greater greater_equal less less_equal not_equal")
+#: Convert a Python number to their integer tensor's dtype before they compare it with the elements.
+AGAINST_A_NUMBER = COMPARISONS | _words("clamp hardtanh threshold")
+#: Give the place of the largest or the smallest element. A NaN wins that place.
+RANKING = _words("argmax argmin topk")
+#: Picks that give the elements that they choose, so that a held fault can be followed through them.
+PICKING_VALUES = _words("max min amax amin aminmax sort msort median kthvalue cummax cummin")
+#: Allocate memory and write nothing to it.
+EMPTY = UNINITIALISED - _words("new cudnn_rnn_flatten_weight")
+#: Inert, but they hand out the memory or write to it in a way that we do not follow.
+EXPOSING = _words("""
+    data_ptr const_data_ptr storage untyped_storage share_memory resize resize_as set setstate
+    apply map map2 reduce_ex reduce_ex_internal
+""")
+#: Move their first operand by an amount that may be too small to count.
+UPDATES = _words("add sub lerp addcmul addcdiv")
+#: On a device these assert that their operand is a probability, which ends the process's context.
+ASSERTING = SAMPLERS | _words("binary_cross_entropy")
+
+#: Elementwise, and draw random numbers.
+RANDOM_ELEMENTWISE = DRAWS | {key for key in ELEMENTWISE if "dropout" in key} | _words("rrelu")
+#: Their numbers are limits, to which an infinity is no operand.
+LIMITED = _words("softplus")
+#: Collectives: they return before the data has arrived; they wait for it; they only wrap a tensor.
+ASYNCHRONOUS, WAITING = _words("irecv"), _words("wait_tensor")
+WRAPPING = _words("wrap_tensor wrap_tensor_autograd")
+#: Collectives that write to an argument of this name, and not to their first.
+WRITTEN_BY_COLLECTIVE = {"gather": "gather_list"}
+#: Collectives that combine the ranks' values.
+REDUCING = _words("""
+    reduce all_reduce allreduce all_reduce_coalesced allreduce_coalesced reduce_scatter
+    reduce_scatter_tensor reduce_scatter_single reduce_scatter_base reduce_scatter_tensor_coalesced
+""")
+#: A bundle is never allowed to call these, which can read a file or run code.
+UNSAFE_TO_REPRODUCE = _words("from_file frombuffer type deepcopy")
+#: Linear in their tensor when the other operand is a number, which scales it by this power.
+SCALING = {"mul": 1, "div": -1}
+#: Give zero if any one of their tensors is zero. The rest of `ZERO_AT_ZERO` need all to be.
+ZERO_AT_ANY_ZERO = _words("mul")
+NEGATIONS = _words("neg")
+#: Hand a tangent to the program.
+GIVING_TANGENTS = _words("unpack_dual")

@@ -65,15 +65,20 @@ class Op:
     #: Its backward cannot spoil a gradient, so nothing will ask for its site.
     quiet: bool = field(init=False)
 
+    #: It may turn a Python number into its integer tensor's dtype.
+    against_a_number: bool = field(init=False)
+
     def __post_init__(self) -> None:
         kind, key = self.kind, self.key
-        idle = kind in (Kind.FRESH, Kind.VIEW, Kind.TEST, Kind.READ)
+        idle = kind in (Kind.INERT, Kind.FRESH, Kind.VIEW, Kind.TEST, Kind.READ)
         idle = idle or (kind is Kind.BACKWARD and key == "backward")  # the engine's patch sees it
         plain = kind in (Kind.MOVE, Kind.PICK, Kind.FILL, Kind.CAST, Kind.ARITHMETIC)
+        looks_at_operand = key in rows.NORMALISATIONS or key in rows.RANKING
         facts = {
-            "inert": kind is Kind.INERT,
+            "inert": kind is Kind.INERT and key not in rows.EXPOSING,
+            "against_a_number": key in rows.AGAINST_A_NUMBER and not self.foreach,
             "idle": idle and not self.foreach,
-            "special": not plain or self.foreach or bool(self.writes),
+            "special": not plain or self.foreach or bool(self.writes) or looks_at_operand,
             "only_copies": kind in (Kind.MOVE, Kind.PICK) and key not in rows.JOINS,
             "joins": key in rows.JOINS,
             "converts": kind is Kind.CAST and rows.CASTS[key] == (0, "input") and self.repeatable,
@@ -219,7 +224,7 @@ def _describe(func: Any) -> Op:
     raw, library = raw_name(func), namespace(func)
     key = canonical(raw)
     if raw in ("__get__", "__set__", "__delete__"):
-        return Op(func, key, Kind.INERT)
+        return Op(func, "attribute", Kind.INERT)
     if "c10d" in (library or str(getattr(func, "__module__", ""))):
         return Op(func, key, Kind.COLLECTIVE)
     own = library in ("aten", "profiler", "fsdp") if library else is_torch_function(func)

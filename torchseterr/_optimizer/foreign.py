@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._core import steps
 from .._core.origins import Fault
 from .._core.screens import all_finite
 from .._core.steps import Count, trained_by
@@ -84,7 +83,6 @@ def check_foreign_update(optimizer: Optimizer, policy: Policy) -> list[Fault]:
             [tensor for column in columns.values() for tensor in column if tensor is not None]
         ):
             return []
-        steps.count_of(optimizer).is_suspect = True
         arguments = {
             **optimizer.param_groups[0],
             **columns,

@@ -19,18 +19,19 @@ from torch.optim import Optimizer
 
 from .._actions import contained, paused, report
 from .._core import marks, steps
+from .._core.contents import contents
 from .._core.origins import Fault
 from .._core.screens import all_finite
 from .._forward.mode import present_checker, with_checker
 from .._ops import rows
 from .._ops.arguments import Kwargs
-from .._ops.limits import ROOMY
+from .._ops.limits import FLOATS, ROOMY
 from .._policy.scopes import current
 from .._policy.settings import Policy
 from .._site.site import here, running_optimizer
 from .._site.tracebacks import entry_point
 from .._torch_private import coo_parts, is_building_a_graph, unobserved
-from .verdict import Update, judge_update, name_of_step
+from .verdict import Update, judge_unmoved, judge_update, name_of_step
 
 # A bad value in a numerator shows in the parameter. One in a denominator may not.
 _NUMERATORS = ("state_steps", "exp_avgs", "momentum_buffer_list", "muon_momentum_bufs")
@@ -56,11 +57,13 @@ def checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
     def update(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not _is_one_call(policy := current(), kwargs):
             return original(*args, **kwargs)
+        arguments, old = dict(zip(names, args, strict=False), **kwargs), {}
+        if policy.thorough:
+            with contained("an optimizer's update"), unobserved():
+                old = _coarse_parameters(arguments, policy)
         returned = with_checker(None, original, *args, **kwargs)
         with contained("an optimizer's update"):
-            report(
-                _check(original, dict(zip(names, args, strict=False), **kwargs), names[1], policy)
-            )
+            report(_check(original, arguments, names[1], old, policy))
         return returned
 
     return update
@@ -75,9 +78,13 @@ def _is_one_call(policy: Policy, kwargs: Kwargs) -> bool:
 
 
 def _check(
-    function: Callable[..., Any], arguments: dict[str, Any], grads: str, policy: Policy
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    grads: str,
+    old: dict[int, Tensor],
+    policy: Policy,
 ) -> list[Fault]:
-    if policy.deferred:
+    if policy.deferred and not old:
         with unobserved():
             if _cannot_fail(function.__name__, arguments, arguments[grads]):
                 return []
@@ -94,12 +101,29 @@ def _check(
             state = [part for grad, *tensors in columns for part in _touched(grad, tensors)]
         else:
             state = [tensor for each in screened for tensor in each if tensor is not None]
-        if all_finite(state):
+        if all_finite(state) and not old:
             return []
-        if optimizer := running_optimizer():
-            steps.count_of(optimizer).is_suspect = True
+        optimizer = running_optimizer()
         name = name_of_step(optimizer) if optimizer else f"torch.optim.{function.__name__}"
-        return judge_update(Update(function, name, arguments, lists, grads, policy, here()))
+        update = Update(function, name, arguments, lists, grads, policy, here())
+        return judge_update(update) or judge_unmoved(update, old)
+
+
+def _coarse_parameters(arguments: dict[str, Any], policy: Policy) -> dict[int, Tensor]:
+    """For `precision`: copies of the parameters in half precision, by their positions."""
+    count = steps.progress().upcoming()
+    if (
+        not arguments.get("lr", 1)
+        or arguments.get("found_inf")
+        or (policy.deferred and count and not count.in_full)
+    ):
+        return {}
+    found = ((position, contents(each)) for position, each in enumerate(arguments["params"]))
+    return {
+        position: values.clone()
+        for position, values in found
+        if values is not None and values.dtype in FLOATS and values.itemsize == 2
+    }
 
 
 def _cannot_fail(name: str, arguments: dict[str, Any], gradients: list[Tensor]) -> bool:

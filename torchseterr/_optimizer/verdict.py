@@ -28,6 +28,7 @@ from .._explain.optimizer import (
     explain_state,
     explain_update,
 )
+from .._explain.wording import UNMOVED, explain_unmoved
 from .._ops import rows
 from .._policy.settings import Policy
 from .._site.modules import owner_of_parameter
@@ -77,6 +78,8 @@ def judge_update(update: Update) -> list[Fault]:
         origins = [o for slab in pieces for o in _Parameter(update, tensors, slab).origins()]
         found += [(tensor, list(dict.fromkeys(origins))) for tensor in spoiled]
     origins = list(dict.fromkeys(origin for _, each in found for origin in each))
+    if origins and (count := steps.progress().upcoming()):
+        count.is_suspect = True
     for guard in steps.progress().guards[:1]:
         guard.harm += origins
     due = holds.release(origins)
@@ -84,6 +87,38 @@ def judge_update(update: Update) -> list[Fault]:
         if value := Value.of(tensor):
             value.mark_bad(origins)
     return due
+
+
+def judge_unmoved(update: Update, old: dict[int, Tensor]) -> list[Fault]:
+    """`precision`: the first parameter that has gradients, and that the update has mostly left."""
+    for position, before in old.items():
+        parameter = update.arguments["params"][position]
+        value, grad = (
+            Value.exactly(parameter, "param"),
+            Value.exactly(update.arguments[update.grads][position], "grad"),
+        )
+        if not value or not grad or grad.shape != value.shape:
+            continue
+        lost = (value.raw == before).logical_and_(grad.raw != 0)
+        if 2 * (count := value.count(lost)) > lost.numel():
+            chain, name = owner_of_parameter(parameter) or (update.site.chain, None)
+            details: Details = {
+                "op": update.name,
+                "phase": "optimizer",
+                "note": name and f"the parameter is {name}",
+            }
+            details |= {
+                "result": value.summary(),
+                "count": count,
+                "index": value.first(lost),
+                "symptom": UNMOVED,
+            }
+            details |= explain_unmoved(value.raw[value.first(lost)].item(), value.dtype)
+            site = Site(update.site.frames, chain)
+            return holds.release(
+                [originate("precision", "step", site, update.policy, Until.USE, details.copy)]
+            )
+    return []
 
 
 class _Parameter:

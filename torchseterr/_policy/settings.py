@@ -5,8 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from .._categories import CATEGORIES, OPT_IN, OPTIONS, Action
 from .._event import Event
+from .._ops.table import Op
 from .._site.site import Site
 from .allowlist import Rule
 
@@ -39,6 +42,8 @@ class Policy:
     guarded: frozenset[str] = frozenset()
     #: A `guard` writes bundles, to a folder of its own.
     guard_bundles: bool = False
+    #: Is shown each call's op, operands and results, to keep the ranges of a `record`.
+    observer: Callable[[Op, list[Tensor], list[Tensor]], None] | None = None
     #: Nested in a checked scope: values are still marked, even if every action is `ignore`.
     enclosed: bool = False
 
@@ -54,10 +59,10 @@ class Policy:
 
     def __post_init__(self) -> None:
         acts = any(action != "ignore" for action in self.actions.values())
-        checking = acts or self.enclosed or bool(self.guarded)
+        checking = acts or self.enclosed or bool(self.guarded or self.observer)
         thorough = any(self.actions[category] != "ignore" for category in OPT_IN)
         keeps_calls = self.guard_bundles or self.bundle is not None
-        special = thorough or self.nansafe
+        special = thorough or self.nansafe or self.observer is not None
         object.__setattr__(self, "checking", checking)
         object.__setattr__(self, "intercepting", checking or self.nansafe)
         object.__setattr__(self, "thorough", thorough)
@@ -87,7 +92,16 @@ class Change:
     @classmethod
     def to(cls, policy: Policy) -> "Change":
         """The change that turns any policy into this one."""
-        names = ("handler", "allow", *OPTIONS, "nansafe", "guarded", "guard_bundles", "enclosed")
+        names = (
+            "handler",
+            "allow",
+            *OPTIONS,
+            "nansafe",
+            "guarded",
+            "guard_bundles",
+            "observer",
+            "enclosed",
+        )
         return cls(policy.actions, {name: getattr(policy, name) for name in names})
 
     def then(self, later: "Change") -> "Change":

@@ -12,6 +12,7 @@ from .. import _torch_private as private
 from .._actions import contained, paused, report
 from .._core.graph import NOTE, Note, metadata_of
 from .._core.steps import MOMENTS
+from .._core.unwritten import UNWRITTEN
 from .._forward.mode import Checker, present_checker, with_checker
 from .._ops.arguments import tensors_in
 from .._ops.names import namespace
@@ -54,6 +55,7 @@ class _CheckedGraph:
         with contained(_OP.name), private.unobserved():
             call = GraphCall(self.graph, args, policy)
         next(MOMENTS)
+        UNWRITTEN.clear()  # what it writes goes unseen
         first = private.next_sequence_number()
         returned = self.compiled(*args)
         with contained(_OP.name):

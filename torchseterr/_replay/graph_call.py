@@ -91,6 +91,10 @@ class GraphCall(UnitCall):
             if self.obstacle
             else "torch.compile(backend='aot_eager') tells whether code generation is the cause",
         )
+        if value.dtype.itemsize == 2 and not self.obstacle:
+            details["advice"] = (
+                f"{details['advice']}; Inductor skips roundings that eager mode makes, unless its config has emulate_precision_casts"
+            )
         return "invalid" if some(value.nan) else "over", {"op": "torch.compile", **details}
 
     def check(self, outputs: list[Tensor]) -> list[Fault]:

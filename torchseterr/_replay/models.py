@@ -1,6 +1,5 @@
 """Stands in for `Module.__call__`, and decides how each call of a model is checked."""
 
-import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +15,7 @@ from torch.nn.parallel import DataParallel
 from .._actions import COLLECTED, contained, paused, report
 from .._backward.passes import running_pass
 from .._core import holds, marks, steps
+from .._core.holds import VALUE_CHECKS
 from .._core.origins import KNOWN, NOTED, SENTINEL
 from .._core.screens import all_finite, non_finite
 from .._core.spans import Span, add_span
@@ -26,7 +26,7 @@ from .._forward.mode import Checker, is_lifted, present_checker, unchecked, with
 from .._ops.arguments import Args, Kwargs
 from .._policy.scopes import current
 from .._policy.settings import Policy
-from .._site.modules import running_modules
+from .._site.modules import is_in_a_module_call
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
     dispatch_mode_count,
@@ -47,7 +47,7 @@ from .habits import Habits, Trial, Way
 from .model_call import ModelCall, release_returned
 from .saved import Buffers, modules_under, state_of
 from .structures import tensors_inside
-from .unit import VALUE_CHECKS, Results, with_view_bases
+from .unit import Results, with_view_bases
 
 
 class _Thread(threading.local):
@@ -107,7 +107,7 @@ def _call(original: Callable[..., Any], module: Module, args: Args, kwargs: Kwar
         returned = _decided(run)
     if holds.HELD and outer is None:
         with contained("a model's outputs"):
-            if not running_modules(sys._getframe(), methods=False):
+            if not is_in_a_module_call():
                 release_returned(tensors_inside(returned))
     return returned
 

@@ -24,6 +24,7 @@ from .._cached import cached
 from .._core import holds, marks, steps
 from .._core.births import Details, located, originate
 from .._core.contents import storage_of
+from .._core.graph import NOTE, metadata_of
 from .._core.microscope import without_warnings
 from .._core.origins import KNOWN, NOTED, Fault, Origin, Until, strictness
 from .._core.parts import some
@@ -102,7 +103,7 @@ class UnitCall(ABC):
         self.is_judged = True
         tensors, recurred = [*first.outputs, *first.state], set()
 
-        def compare(again: Results, _: dict[int, Tensor]) -> None:
+        def compare(again: Results, *_: object) -> None:
             twins = [*again.outputs, *again.state]
             with unobserved():
                 for tensor, twin in zip(
@@ -135,10 +136,10 @@ class UnitCall(ABC):
         forward: list[Fault] = []
         first = next_sequence_number()
 
-        def run_backward(again: Results, aliases: dict[int, Tensor]) -> None:
+        def run_backward(again: Results, aliases: dict[int, Tensor], watch: Watch) -> None:
             forward.extend(COLLECTED.get() or ())
             SCOPE.set(Root(replace(policy, skip=False)))
-            _backward_on_aliases(again.outputs, gradients, aliases, first)
+            _backward_on_aliases(again.outputs, gradients, aliases, watch, first)
             delivered.extend(steps.progress().harm)
 
         faults = self._replay(self.policy, run_backward, for_backward=True)
@@ -153,7 +154,7 @@ class UnitCall(ABC):
     def _replay(
         self,
         policy: Policy,
-        then: Callable[[Results, dict[int, Tensor]], None],
+        then: Callable[[Results, dict[int, Tensor], Watch], None],
         *,
         for_backward: bool,
     ) -> list[Fault]:
@@ -178,7 +179,7 @@ class UnitCall(ABC):
                     autocast_as(self.autocast),
                 ):
                     again = with_checker(Checker(None, watch), start_of_replay, run)
-                with_checker(Checker(), then, again, aliases)
+                with_checker(Checker(), then, again, aliases, watch)
 
         if self.obstacle is None:
             try:
@@ -261,7 +262,11 @@ def _alias(aliases: dict[int, Tensor], tensor: Tensor) -> Tensor:
 
 
 def _backward_on_aliases(
-    outputs: list[Tensor], gradients: dict[int, Tensor], aliases: dict[int, Tensor], first: int
+    outputs: list[Tensor],
+    gradients: dict[int, Tensor],
+    aliases: dict[int, Tensor],
+    watch: Watch,
+    first: int,
 ) -> None:
     with no_torch_function():
         outputs = with_view_bases(outputs)
@@ -273,8 +278,12 @@ def _backward_on_aliases(
         for alias in aliases.values():  # a second set of gradients might not fit either
             alias.register_post_accumulate_grad_hook(_drop_gradient)
         exits = _exits(roots, first)
-    own = set(map(id, aliases.values()))
-    if all(type(node) is AccumulateGrad and id(node.variable) in own for node, _ in exits):
+        own = set(map(id, aliases.values()))
+        leaves = [node.variable for node, _ in exits if type(node) is AccumulateGrad]
+        is_closed = len(leaves) == len(exits) and all(
+            id(t) in own or watch.has_made(t) for t in leaves
+        )
+    if is_closed:
         torch.autograd.backward(roots, list(given.values()))  # which a reentrant checkpoint needs
     else:  # this keeps out of the program's own graph, and leaves its `.grad`s alone
         edges = list(itertools.starmap(GradientEdge, exits))
@@ -315,6 +324,11 @@ def _inherit_marks(tensor: Tensor, twin: Tensor) -> bool:
     value, again = Value.of(tensor), Value.of(twin)
     if value is None or again is None or value.finite or again.finite:
         return False
+    if (
+        tensor.numel() == 1 and tensor.grad_fn and twin.grad_fn
+    ):  # a loss, which backward will ask about
+        if note := metadata_of(twin.grad_fn).get(NOTE):
+            metadata_of(tensor.grad_fn).setdefault(NOTE, note)
     if storage_of(value.home) != storage_of(again.home):
         same = again.raw.shape == value.raw.shape and torch.equal(again.bad, value.bad)
         value.mark({origin: mask if same else value.bad for origin, mask in again.marks.items()})
@@ -325,7 +339,3 @@ def _held_again(fault: Fault) -> Origin:
     """A replay only gathers a fault. It is reported when this origin is released."""
     fault.reported = False
     return holds.hold(Origin(strictness(fault.action), fault, Until.DELIVERY))
-
-
-#: What distributions, samplers and losses raise when they are given a NaN.
-VALUE_CHECKS = (RuntimeError, ValueError, ArithmeticError, AssertionError)

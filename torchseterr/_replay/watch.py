@@ -50,6 +50,9 @@ class Watch:
         self._new_storages.update(set(map(storage_of, tensors_in(returned))) - old)
         return returned
 
+    def has_made(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._new_storages
+
     def _before(self, op: Op, args: Args, kwargs: Kwargs) -> set[int]:
         """Returns the storages of the call's tensors."""
         if isinstance(generator := kwargs.get("generator"), torch.Generator):

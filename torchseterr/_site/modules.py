@@ -8,9 +8,11 @@ from types import CodeType, FrameType
 from typing import TypeVar, cast
 from weakref import ref
 
-from torch.nn import Module
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
 
-from .._torch_private import COMPILED_CHILD, MODULE_CALL, MODULE_ENTRY
+from .._torch_private import COMPILED_CHILD, MODULE_CALL, MODULE_ENTRY, storage_key
 
 #: Innermost first. Weak, because autograd graphs keep chains and modules can keep graphs.
 Chain = tuple["ref[Module]", ...]
@@ -124,3 +126,18 @@ def owner_of_parameter(parameter: object) -> tuple[Chain, str] | None:
 def chain_to(root: Module, path: str) -> Chain:
     parts = path.split(".") if path else []
     return tuple(ref(root.get_submodule(".".join(parts[:n]))) for n in range(len(parts), -1, -1))
+
+
+def is_in_a_module_call() -> bool:
+    return bool(running_modules(sys._getframe(), methods=False))
+
+
+def is_kept_by(module: Module, tensor: Tensor) -> bool:
+    """Whether the tensor is, or views, one of the module's own parameters or buffers."""
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return any(
+        type(each) in (Tensor, Parameter)
+        and each.layout is torch.strided
+        and storage_key(each) == storage_key(tensor)
+        for each in own
+    )

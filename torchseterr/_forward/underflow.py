@@ -1,7 +1,7 @@
-"""`under` and `precision`, whose faults are finite: their screen and their verdicts."""
+"""`under`: results that are zero or subnormal, because the true ones are too small."""
 
 from collections.abc import Mapping
-from functools import partial, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -9,70 +9,15 @@ from torch import Tensor
 from .._core.call import Call, Verdict
 from .._core.contents import is_ordinary
 from .._core.parts import is_large, some
-from .._core.screens import has_tiny_values, is_finite
+from .._core.screens import has_tiny_values
 from .._core.value import Value
 from .._ops import rows
 from .._ops.arguments import Args, Kwargs, operands_of
 from .._ops.limits import FLOATS, is_inexact, mask_level
 from .._ops.table import Kind, Op
 from .._torch_private import unobserved
+from .precision import may_lose_precision
 from .saving import Saved
-
-#: float32 kernels add up in float32, so they are held to float16's epsilon and not their own.
-_FINEST = torch.finfo(torch.float16).eps
-#: A few random roundings of the inputs stand for all, so their effect gets a margin.
-_DRAWS, _MARGIN = 2, 1.5
-
-
-def judge_precision(call: Call, result: Value, verdict: Verdict) -> None:
-    """Finite, but further from the result in a wider dtype than rounding explains."""
-    if result.dtype not in FLOATS or call.op.elementwise or result.raw.numel() == 0:
-        return
-    # The vectors of a decomposition are not unique.
-    if call.op.key in rows.DECOMPOSITIONS or (wide := call.widened(result)) is None:
-        return
-    data = result.data.to(wide.device)
-    if call.op.key in rows.SEQUENCES:
-        collide = (data.diff() == 0) & (wide.diff() != 0)
-        mask = torch.cat([collide.new_zeros(1), collide])
-        verdict.find("precision", result, mask, "equal to the one before", wide)
-        return
-    info = torch.finfo(result.dtype)
-    error, size = (wide - data).abs_(), wide.abs()
-    comparable = ~result.nowhere.to(wide.device)
-    if not is_finite(error):
-        comparable = error.isfinite()
-        error, size = error.where(comparable, 0), size.where(comparable, 0)
-    tolerance = max(info.eps, _FINEST) * size.amax() + info.tiny
-    if error.amax() <= tolerance or _is_random(call):
-        return
-    # Cancellation magnifies the rounding of the inputs, through no fault of the call.
-    eps, effect = max(info.eps, _FINEST / 64), 0.0
-    for seed in range(_DRAWS):
-        moved = call.widened(result, partial(_jittered, eps, seed))
-        if moved is not None:
-            effect = max(
-                effect, (moved - wide).abs().where(comparable, 0).nan_to_num().max().item()
-            )
-    tolerance = tolerance + _MARGIN * effect
-    verdict.find("precision", result, error > tolerance, "too far off", wide)
-
-
-def _jittered(eps: float, seed: int, value: Value, data: Tensor) -> Tensor:
-    if not is_inexact(data.dtype):
-        return data
-    generator = torch.Generator(data.device).manual_seed(seed)
-    signs = torch.randint(2, data.shape, generator=generator, device=data.device) - 0.5
-    return data * (1 + eps * signs.to(data.dtype))
-
-
-def _is_random(call: Call) -> bool:
-    """Whether the call draws numbers, which a rerun would draw anew."""
-    first = call.rerun()
-    return first is None or not all(
-        torch.equal(first[value.position].nan_to_num(), value.raw.nan_to_num())  # type: ignore[index]
-        for value in call.results
-    )
 
 
 def judge_underflow(call: Call, result: Value, verdict: Verdict) -> None:
@@ -123,9 +68,10 @@ def needs_second_look(
 ) -> bool:
     if op.kind not in (Kind.ARITHMETIC, Kind.CAST):
         return False
-    if actions["precision"] != "ignore" and op.kind is Kind.ARITHMETIC and not op.elementwise:
-        if any(result.dtype in FLOATS for result in results):
-            return True
+    if actions["precision"] != "ignore" and may_lose_precision(
+        op, operands_of(args, kwargs), results
+    ):
+        return True
     if actions["under"] == "ignore" or op.key in rows.EXACT_NEAR_ZERO:
         return False
     if not any(map(has_tiny_values, results)):
@@ -145,7 +91,7 @@ def _zeros_explain(op: Op, operands: list[Saved], result: Tensor) -> bool:
         return False
     with unobserved():
         sizes = [t.detach().abs() for t in plain]
-        size = reduce(torch.minimum if op.key == "mul" else torch.maximum, sizes)
+        size = reduce(torch.minimum if op.key in rows.ZERO_AT_ANY_ZERO else torch.maximum, sizes)
         if not is_ordinary(result) or size.shape != result.shape or size.device != result.device:
             return False
         # In place, a comparison keeps the dtype, and is many times quicker.
