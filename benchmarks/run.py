@@ -36,10 +36,17 @@ def compare(title, workload, scopes, options, guarded=False):
 
 
 def core(options):
-    builders = {name: getattr(workloads, name) for name in CORE} | {"decode, 16 layers": partial(workloads.decode, 16)}
+    builders = {name: getattr(workloads, name) for name in CORE} | {
+        "decode, 16 layers": partial(workloads.decode, 16)
+    }
     for name, build in builders.items():
         if options.only in name:
-            scopes = {"all=raise": RAISE, "deferred": DEFERRED, "the long-run line": LONG_RUN, "an empty mode": peers.EmptyMode}
+            scopes = {
+                "all=raise": RAISE,
+                "deferred": DEFERRED,
+                "the long-run line": LONG_RUN,
+                "an empty mode": peers.EmptyMode,
+            }
             compare(name, build(), scopes, options, guarded=True)
 
 
@@ -68,7 +75,9 @@ def models(options):
     }
     for name, build in builders.items():
         if options.only in name:
-            compare(name, build(), {"all=raise": RAISE, "deferred": DEFERRED}, options, guarded=True)
+            compare(
+                name, build(), {"all=raise": RAISE, "deferred": DEFERRED}, options, guarded=True
+            )
 
 
 @contextmanager

@@ -38,7 +38,10 @@ def test_the_report():
     assert lines[2] == "  module  1.1 (Poisoned)"
     assert lines[3] == "  result  float32[2, 3] on cpu: 6 of 6 are NaN, first at [0, 0]"
     assert lines[4].startswith("  input   float32[2, 3], finite, ")
-    assert lines[-1] == '  accept  errstate(allow=["1.1"])'
+    assert (
+        lines[-1]
+        == '  accept  errstate(allow=["add in tests/test_actions.py:Poisoned.forward [nan]"])'
+    )
 
 
 def test_the_module_path_is_the_same_from_any_method():

@@ -1,6 +1,7 @@
 """Every example in the docs, the docstrings and `examples/` runs, and prints what is shown."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def test_docstrings(name):
     assert text
     test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
     assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_help_opens_with_a_short_signature_that_has_every_keyword():
+    assert len(str(inspect.signature(torchseterr.seterr))) < 130
+    assert {"all", "allow", "deferred", "skip"} <= inspect.signature(
+        torchseterr.errstate
+    ).parameters.keys()
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -4,12 +4,15 @@ import argparse
 import os
 import runpy
 import sys
+import tempfile
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import TracebackType
 
+from ._accept import listener_for, seeing_every_fault, start_file, tidy, unused
 from ._autoload import load
-from ._policy.grammar import parse
+from ._policy.grammar import as_text, parse
 from ._record.formats import format_of
 from ._when_imported import when_imported
 
@@ -23,6 +26,7 @@ def main() -> int:
     run.add_argument("--policy", default="raise", help="as in TORCHSETERR (default: raise)")
     run.add_argument("--report", type=Path, metavar="FILE", help="write events to .html or .json")
     run.add_argument("--ranges", action="store_true", help="add each module's range to the report")
+    run.add_argument("--accept", type=Path, metavar="FILE", help="add an entry for each fault seen")
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
     )
@@ -41,7 +45,7 @@ def main() -> int:
 
 def _checked_command(options: argparse.Namespace) -> list[str]:
     """Whatever is wrong should be said now, and not after the program has run for an hour."""
-    parse(options.policy, "--policy")
+    settings = parse(options.policy, "--policy")
     argv = (options.module or []) + options.script
     argv = argv[1:] if argv[:1] == ["--"] else argv
     if not argv:
@@ -52,22 +56,34 @@ def _checked_command(options: argparse.Namespace) -> list[str]:
         raise ValueError("--ranges needs --report")
     if options.report:
         format_of(options.report)
-        options.report = options.report.expanduser().absolute()
-        options.report.parent.mkdir(parents=True, exist_ok=True)
+        options.report = _for_this_rank(options.report.expanduser().absolute())
+        _require_writable(options.report)
+    if options.accept:
+        options.accept = start_file(options.accept)
+        options.policy = as_text(seeing_every_fault(settings))
     return argv
+
+
+def _for_this_rank(path: Path) -> Path:
+    rank = os.environ.get("RANK", "") if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+    return path.with_stem(f"{path.stem}-rank{rank}") if rank.isdecimal() else path
+
+
+def _require_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.is_dir():
+            raise IsADirectoryError("it is a folder")
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error}") from None
 
 
 def _run(argv: list[str], options: argparse.Namespace) -> int:
     os.environ["TORCHSETERR"] = options.policy  # for child processes too
-    listeners = []
-
-    def listen() -> None:
-        from ._record.recording import Listener
-
-        listeners.append(Listener(options.ranges))
-
+    endings: list[Callable[[], None]] = []
     # Not before the program imports torch: it may have variables to set first.
-    when_imported("torch", lambda: (load(), options.report and listen()))  # type: ignore[arg-type, func-returns-value]
+    when_imported("torch", lambda: endings.append(_start(options)))
     sys.argv = argv
     try:
         try:
@@ -81,8 +97,36 @@ def _run(argv: list[str], options: argparse.Namespace) -> int:
     finally:
         if options.report:
             import_module("torch")
-            listeners[0].save(options.report)
+        for end in endings:
+            end()
     return 0
+
+
+def _start(options: argparse.Namespace) -> Callable[[], None]:
+    """Turns checking on. Returns what to do when the program has ended."""
+    load()
+    from ._actions import LISTENERS
+    from ._policy.allowlist import USED
+    from ._policy.scopes import DEFAULT
+    from ._record.recording import ProcessRecording
+
+    entries = [rule.text for rule in DEFAULT.policy.allow]
+    recording = ProcessRecording(options.ranges) if options.report else None
+    if options.accept:
+        LISTENERS.append(listener_for(options.accept))
+
+    def end() -> None:
+        if recording:
+            recording.save(options.report)
+        if options.accept:
+            print(
+                f"torchseterr: {options.accept} has {tidy(options.accept):,} entries",
+                file=sys.stderr,
+            )
+        for line in unused(entries, USED):
+            print(line, file=sys.stderr)
+
+    return end
 
 
 def _execute(target: str, *, is_module: bool) -> None:

@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from ._bundle.file import save_bundle
 from ._core import steps
 from ._core.origins import Fault
@@ -55,7 +57,7 @@ def report(faults: Iterable[Fault]) -> None:
         try:
             paused.active = True
             now.last_event = event = _bundled(fault, now) if fault.policy.bundle else fault.event
-            act(fault.action, event, fault.policy.handler)
+            act(fault.action, event, fault.policy.handler, fault.operands)
         finally:
             paused.active = was_paused
 
@@ -123,7 +125,12 @@ def announce(event: Event) -> None:
         listener(event)
 
 
-def act(action: str, event: Event, handler: Handler | None = None) -> None:
+def act(
+    action: str,
+    event: Event,
+    handler: Handler | None = None,
+    operands: dict[str, Tensor] | None = None,
+) -> None:
     announce(event)
     if action == "raise":
         raise NumericalError(event)
@@ -131,6 +138,8 @@ def act(action: str, event: Event, handler: Handler | None = None) -> None:
         _warn(event)
     elif action == "print":
         print(event, file=sys.stderr)
+    elif action == "debug":
+        _debug(event, operands or {})
     elif action == "log" and handler is not None and hasattr(handler, "write"):
         handler.write(f"{event}\n")
     elif action == "log":
@@ -139,6 +148,12 @@ def act(action: str, event: Event, handler: Handler | None = None) -> None:
         handler(event.kind, event)
     else:  # as in numpy
         raise NameError(f"the action is 'call', but seterrcall was given no function for: {event}")
+
+
+def _debug(event: Event, operands: dict[str, Tensor]) -> None:
+    print(event, file=sys.stderr)
+    breakpoint()
+    return  # `event` is the fault, and `operands` are its tensors. Go `up` for the program's frames.
 
 
 def _warn(event: Event) -> None:

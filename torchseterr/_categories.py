@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, get_args
 
-Action = Literal["ignore", "warn", "raise", "print", "call", "log"]
+Action = Literal["ignore", "warn", "raise", "print", "call", "log", "debug"]
 Category = Literal["divide", "over", "under", "invalid", "nan", "inf", "sparse", "precision"]
 
 ACTIONS: tuple[Action, ...] = get_args(Action)

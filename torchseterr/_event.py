@@ -1,7 +1,10 @@
 """What is known of a fault, as plain data, and the report that is printed from it."""
 
+import itertools
+import json
 import linecache
 import os
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -48,7 +51,34 @@ class Summary:
 
 @dataclass(frozen=True)
 class Event:
-    """One fault: what it is, where it was born, and the evidence. `str(event)` is the report."""
+    """One fault: what it is, where it was born, and the evidence. `str(event)` is the report.
+
+    It is frozen, can be pickled, and holds no tensor.
+
+    Attributes
+    ----------
+    category, op, phase : str
+        What happened, in which call, and whether in "forward", "backward" or the "optimizer".
+    filename, lineno, module
+        The innermost line outside torch, and the layer's path in the model. For a fault in
+        backward, they are those of the forward call.
+    step : int or None
+        The optimizer update that this work leads to or is, from 1.
+    count, index, symptom
+        How many elements are at fault, the first of them, and what they hold.
+    result, operands
+        Each tensor's name, dtype, shape, device, range and counts of NaN and inf.
+    why, history, advice, note, entry : str or None
+        The report's rows. `advice` is the row `try`, and `entry` is what `accept` allows.
+
+    Examples
+    --------
+    >>> with record() as recording:
+    ...     _ = torch.tensor([1.0, 0.0]).log()
+    >>> event = recording.events[0]
+    >>> event.category, event.index, event.why
+    ('divide', (1,), 'log(0) is exactly infinite')
+    """
 
     __module__ = "torchseterr"
 
@@ -79,6 +109,12 @@ class Event:
     note: str | None = None
     #: The optimizer update that this work leads to or is, from 1; `None` before any is seen.
     step: int | None = None
+    #: What grew or jumped before the fault, and at which step.
+    history: str | None = None
+    #: The allowlist's entry for this fault and no other.
+    entry: str | None = None
+    #: For each operand that is a parameter or a view of one, its path in the model.
+    paths: tuple[str | None, ...] = ()
 
     @property
     def kind(self) -> str:
@@ -95,14 +131,14 @@ class Event:
 
     @property
     def location(self) -> str:
-        return f"{os.path.basename(self.filename)}:{self.lineno}"
+        return location(self.filename, self.lineno)
 
     def with_notes(self, *notes: str | None) -> "Event":
         return replace(self, note="; ".join(filter(None, [self.note, *notes])))
 
     def __str__(self) -> str:
         lines = [(self.filename, self.lineno), *filter(None, [self.caller])]
-        places = [f"{os.path.basename(name)}:{lineno}" for name, lineno in lines]
+        places = [location(*line) for line in lines]
         rows: list[tuple[str, str | None]] = [
             (label, f"{place:{max(map(len, places))}}   {linecache.getline(*line).strip()}")
             for label, place, line in zip(("at", "from"), places, lines, strict=False)
@@ -112,8 +148,14 @@ class Event:
             rows.append(("module", (self.module or "the outermost") + type_name))
         rows.append(("step", f"{self.step:,}" if self.step else None))
         rows.append(("result", self._result_row()))
-        rows += [(operand.name, str(operand)) for operand in self.operands]
-        rows += [("values", self.values), ("why", self.why), ("try", self.advice)]
+        for operand, path in itertools.zip_longest(self.operands, self.paths):
+            rows.append((operand.name, f"{path}, {operand}" if path else str(operand)))
+        rows += [
+            ("values", self.values),
+            ("why", self.why),
+            ("history", self.history),
+            ("try", self.advice),
+        ]
         rows += [("note", self.note), ("accept", self._accept_row())]
         width = max(len(label) for label, text in rows if text)
         body = (f"  {label:{width}}  {text.rstrip()}" for label, text in rows if text)
@@ -134,10 +176,7 @@ class Event:
         return f"{row}, first at {list(self.index)}" if self.index else row
 
     def _accept_row(self) -> str | None:
-        if not self.lineno:
-            return None
-        entry = self.module if self.module and self.phase != "optimizer" else self.location
-        return f'errstate(allow=["{entry}"])'
+        return self.entry and f"errstate(allow=[{json.dumps(self.entry, ensure_ascii=False)}])"
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Event":
@@ -152,8 +191,21 @@ class Event:
         nested: dict[str, Any] = {
             "result": fields["result"] and summary(fields["result"]),
             "operands": tuple(map(summary, fields["operands"])),
+            "paths": tuple(fields.get("paths", ())),
         }
         return cls(**fields | tuples | nested)
+
+
+def location(filename: str, lineno: int) -> str:
+    return f"{cell_name(filename) or os.path.basename(filename)}:{lineno}"
+
+
+def cell_name(filename: str) -> str | None:
+    """Such as `Cell In[3]`, if the file stands for a notebook's cell."""
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
+    return (
+        " ".join(words) if shell and (words := shell.compile.format_code_name(filename)) else None
+    )
 
 
 def number(value: complex) -> str:
@@ -176,12 +228,35 @@ class _Report(Exception):
 
 
 class NumericalError(_Report, FloatingPointError):
-    """Raised for a fault whose action is `raise`. `.event` holds the details."""
+    """Raised for a fault whose action is "raise". Its text is the report.
+
+    Attributes
+    ----------
+    event : Event or None
+        The details. It is `None` only if a DataLoader has rebuilt a worker's error from its text.
+
+    Examples
+    --------
+    >>> try:
+    ...     with errstate(all="raise"):
+    ...         torch.zeros(1) / 0
+    ... except NumericalError as error:
+    ...     print(error.event.category)
+    invalid
+    """
 
     __module__ = "torchseterr"
 
 
 class NumericalWarning(_Report, RuntimeWarning):
-    """Issued for a fault whose action is `warn`. `.event` holds the details."""
+    """Issued for a fault whose action is "warn". Its text is the report.
+
+    Python shows it once for each site, unless a filter of the `warnings` module says otherwise.
+
+    Attributes
+    ----------
+    event : Event
+        The details.
+    """
 
     __module__ = "torchseterr"

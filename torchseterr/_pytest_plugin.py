@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Generator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ._accept import listener_for, seeing_every_fault, start_file, tidy, unused
 from ._policy.grammar import parse
 
 _HELP = "check torch calls for NaN, inf and overflow: a policy as in TORCHSETERR, such as raise"
@@ -21,6 +23,9 @@ _HELP = "check torch calls for NaN, inf and overflow: a policy as in TORCHSETERR
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--torchseterr", metavar="POLICY", help=_HELP)
     parser.addini("torchseterr", _HELP)
+    parser.addoption(
+        "--torchseterr-accept", metavar="FILE", help="add an entry for each fault seen"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -28,16 +33,26 @@ def pytest_configure(config: pytest.Config) -> None:
     given = config.getoption("torchseterr")
     try:
         settings = parse(config.getini("torchseterr") if given is None else given, "torchseterr")
-    except ValueError as error:
+        accept = config.getoption("torchseterr_accept")
+        accept = start_file(Path(accept)) if accept else None
+        if "allow" in settings:  # so that a bad entry is named now, and a file is found from here
+            from ._policy.allowlist import compile_rules
+
+            settings["allow"] = [rule.text for rule in compile_rules(settings["allow"])]
+    except (ValueError, OSError) as error:
         raise pytest.UsageError(str(error)) from None
-    config.pluginmanager.register(_Checking(settings))
+    config.pluginmanager.register(
+        _Checking(seeing_every_fault(settings) if accept else settings, accept)
+    )
 
 
 class _Checking:
     """The option is the session's default. Each test has a scope inside its wider fixtures'."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings = settings
+    def __init__(self, settings: dict[str, Any], accept: Path | None) -> None:
+        self.settings, self.accept = settings, accept
+        #: The entries that have allowed something, in any of xdist's workers.
+        self.used: set[str] = set()
         self.session: ExitStack | None = None
         self.item: pytest.Item | None = None  # which has yet to get its scope
         self.sites: list[str] = []
@@ -85,17 +100,27 @@ class _Checking:
         outcome = yield
         if self.sites and not outcome.excinfo:  # on the report, which also crosses xdist
             outcome.get_result().torchseterr, self.sites = self.sites, []
+        if "allow" in self.settings and not outcome.excinfo:
+            from ._policy.allowlist import USED
+
+            outcome.get_result().torchseterr_used = sorted(USED - self.used)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.used.update(getattr(report, "torchseterr_used", ()))
         for site in getattr(report, "torchseterr", ()):
             self.counts[site] += 1
             self.first_test.setdefault(site, report.nodeid)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.counts:
+        lines = unused(self.settings.get("allow", ()), self.used)
+        if self.accept and not hasattr(terminalreporter.config, "workerinput"):
+            lines.append(f"{self.accept} has {tidy(self.accept):,} entries")
+        if self.counts or lines:
             terminalreporter.section("torchseterr")
         for site, count in self.counts.most_common():
             terminalreporter.line(f"{count:>5} x {site}, first in {self.first_test[site]}")
+        for line in lines:
+            terminalreporter.line(line)
 
     def _start(self) -> None:
         from . import Event, set_default
@@ -106,8 +131,9 @@ class _Checking:
             self.sites.append(f"{event.location}: {event.headline}")
 
         self.session = ExitStack()
-        LISTENERS.append(listen)
-        self.session.callback(LISTENERS.remove, listen)
+        for listener in (listen, *([listener_for(self.accept)] if self.accept else ())):
+            LISTENERS.append(listener)
+            self.session.callback(LISTENERS.remove, listener)
         self.session.enter_context(restoring_default())
         set_default(**self.settings)
 

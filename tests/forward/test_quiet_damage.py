@@ -147,7 +147,7 @@ def test_what_does_no_harm_is_silent(name):
     [
         lambda y: y.sum().item(),
         lambda y: y.sum(1).argsort(),
-        lambda y: torch.ones(3)[y.long()[0].clamp(0, 2)],
+        lambda y: torch.ones(3)[y.long()[0] % 3],
         lambda y: nn.Parameter(torch.ones(2, 2)).requires_grad_(False).add_(y),
         lambda y: (y * torch.ones(1, requires_grad=True)).mean().backward(),
         lambda y: nn.Linear(2, 1)(y).shape,
@@ -167,8 +167,9 @@ def test_a_held_fault_is_due_when_it_is_used(use):
 def test_a_held_fault_is_due_when_an_exception_ends_its_scope():
     with pytest.raises(NumericalError) as caught, errstate(all="raise", lenient=True):
         ratio = torch.zeros(1) / 0
-        assert not ratio.isnan().any()
-    assert isinstance(caught.value.__context__, AssertionError)
+        if ratio.isnan().any():
+            raise ValueError
+    assert isinstance(caught.value.__context__, ValueError)
 
 
 def optimise(dtype, lr):

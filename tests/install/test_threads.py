@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import first_event, is_here, python, write_script
+from support import events, first_event, is_here, python, write_script
 from torch.utils.checkpoint import checkpoint
 
-from torchseterr import NumericalError, errstate, set_default, seterr
+from torchseterr import NumericalError, errstate, geterr, set_default, seterr
 from torchseterr._install.lifetime import restoring_default
 
 
@@ -80,7 +80,7 @@ def test_a_held_fault_belongs_to_its_own_task():
         held = torch.ones(1) / 0
         await asyncio.sleep(0)
         with pytest.raises(NumericalError):
-            held.sum()
+            held.item()
 
     async def healthy():
         with errstate():
@@ -102,6 +102,17 @@ def test_someone_elses_patch_does_not_lose_ours():
         ):
             seterr(all="raise")
     assert errstate(all="raise")(outcome)() == "raise"
+
+
+def test_a_wrapper_that_a_mock_brings_back_is_not_wrapped_again():
+    with events() as found:
+        with mock.patch(
+            "torch.autograd._engine_run_backward", wraps=torch.autograd._engine_run_backward
+        ):
+            geterr()
+        geterr()
+        torch.zeros(1, requires_grad=True).sqrt().backward()
+    assert len(found) == 1
 
 
 def test_backward_obeys_its_caller_and_not_its_forward():

@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -30,7 +32,7 @@ def test_events_and_summary():
     recording = training(5)
     assert [event.category for event in recording.events] == ["nan", "divide", "divide"]
     rows = [line.split()[:4] for line in recording.summary().splitlines()[1:]]
-    assert rows == [["1", "2", "nan", "forward"], ["2", "3", "divide", "forward"]]
+    assert rows == [["1", "3", "nan", "forward"], ["2", "4", "divide", "forward"]]
 
 
 def test_only_the_named_categories():
@@ -45,7 +47,7 @@ def test_json_is_strict_and_whole_and_a_long_run_is_bounded(tmp_path):
     recording = training(1100, ranges=True)
     recording.save(tmp_path / "events.json")
     stored = json.loads((tmp_path / "events.json").read_text(), parse_constant=pytest.fail)
-    assert (stored["format"], stored["version"], stored["total"]) == ("torchseterr record", 1, 1098)
+    assert (stored["format"], stored["version"], stored["total"]) == ("torchseterr record", 2, 1098)
     assert list(map(Event.from_dict, stored["events"])) == recording.events
     assert (len(recording.events), stored["sites"][1]["count"]) == (1000, 1097)
     linear, tail = stored["ranges"]["modules"][:2]
@@ -91,3 +93,83 @@ def test_the_page_in_a_browser(tmp_path):
         < page.text.index("Events by site")
         < page.text.index("Headroom")
     )
+
+
+class Norm(nn.Module):
+    def __init__(self, widens):
+        super().__init__()
+        self.widens = widens
+
+    def forward(self, x):
+        x = x.float() if self.widens else x + 0
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def shown_rows(recording, tmp_path):
+    recording.save(tmp_path / "page.html")
+    html = (
+        (tmp_path / "page.html").read_text().partition("<h2>Headroom")[2].partition("<details>")[0]
+    )
+    return " ".join(Page(html).text.split()), re.findall(r"<td><code>(.*?)</code>", html)
+
+
+def test_ranges_see_inside_a_module_and_show_each_culprit_once(tmp_path):
+    huge = nn.Linear(4, 4)
+    nn.init.constant_(huge.weight, 1e6)
+    model = nn.Sequential(
+        Residual(Norm(True)), Residual(Norm(False)), Residual(huge), Residual(nn.Identity())
+    )
+    with record(ranges=True) as recording:
+        model(torch.full((4,), 500.0))
+        assert recording.ranges["1.0"].peak == 501**2
+    text, rows = shown_rows(recording, tmp_path)
+    assert "2 of 6 modules would overflow" in text and "2 more only pass" in text
+    assert rows == ["1.0", "2.0", "1", "0"]
+
+
+def test_after_a_divergence_what_grew_comes_first(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Tanh(), nn.Linear(1, 1))
+    nn.init.constant_(model[0].weight, 1e5)
+    with record(ranges=True) as recording, torch.no_grad():
+        for step in range(300):
+            model[2].weight.mul_(2 if step > 100 else 1)
+            model(torch.ones(1))
+    text, rows = shown_rows(recording, tmp_path)
+    assert "grown tenfold" in text and rows[0] == "2"
+
+
+def test_a_notebook_names_its_cells_and_shows_tables(tmp_path):
+    from jupyter_client import KernelManager
+
+    manager = KernelManager(
+        transport="ipc" if os.name == "posix" else "tcp",
+        ip=str(tmp_path / "k") if os.name == "posix" else "127.0.0.1",
+    )
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel()
+    client, shown = manager.client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        for cell in (
+            "import torch, torchseterr",
+            "with torchseterr.record() as recording:\n    torch.zeros(1).log()",
+            "recording.summary()",
+            "recording",
+        ):
+            client.execute_interactive(
+                cell,
+                timeout=60,
+                output_hook=lambda message: shown.append(message["content"].get("data")),
+            )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    table, page = (data["text/html"] for data in shown if data)
+    assert table.startswith("<table>") and "<td>Cell In[2]:2" in table
+    assert page.startswith("<iframe") and "log in &amp;lt;cell&amp;gt;" in page

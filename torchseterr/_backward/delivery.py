@@ -133,7 +133,7 @@ class Delivery:
         if backward.units and every_leaf and 2 * len(grads) < len(leaves):
             for span in backward.units.met:  # hooks take the gradients away, as sharding does
                 span.demote(True)
-        bad = set(map(id, non_finite(steps.progress().immodest(list(grads.values())))))
+        bad = steps.progress().bad_among(list(grads.values()))
         if marks.MARKED:  # from an earlier step, on a storage that is used again
             marks.blanket((grad for grad in grads.values() if id(grad) not in bad), None)
         unseen = [

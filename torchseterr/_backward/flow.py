@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import holds, marks, steps
-from .._core.births import Details, arrived_as, located, originate
+from .._core.births import Details, arrived_as, described, located, originate
 from .._core.contents import computable
 from .._core.graph import Cause, Graph
 from .._core.node_run import NodeRun
@@ -182,8 +182,7 @@ class Flow:
 
     def _sum_overflowed(self, node: Node, total: Value, new: Tensor, terms: list[Value]) -> Origin:
         def details() -> Details:
-            operands = tuple(term.summary() for term in terms)
-            return {**located(total, new), "operands": operands, **explain_sum(total, new, terms)}
+            return {**located(total, new), **described(terms), **explain_sum(total, new, terms)}
 
         return self._originate("over", "gradient accumulation", node, details)
 

@@ -43,7 +43,14 @@ def find_births(
                 details = partial(_details, run, category, output, mask, graph)
                 reproduce = run.note.reproduce if run.note else None
                 run.born[category] = originate(
-                    category, run.key, site, policy, Until.DELIVERY, details, reproduce
+                    category,
+                    run.key,
+                    site,
+                    policy,
+                    Until.DELIVERY,
+                    details,
+                    reproduce,
+                    run.operands,
                 )
             births.append((run.born[category], mask))
     return births

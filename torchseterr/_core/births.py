@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypedDict
 
 import torch
@@ -11,10 +11,14 @@ from torch import Tensor
 from .._event import Event, Phase, Summary
 from .._ops import poles
 from .._ops.limits import name_of
+from .._policy.allowlist import entry_for
 from .._policy.settings import Policy
+from .._site.modules import path_of_parameter
 from .._site.site import Site
+from .._torch_private import unobserved
 from . import marks, steps
 from .contents import contents
+from .history import told
 from .holds import hold, release
 from .origins import (
     ALLOWED,
@@ -44,10 +48,13 @@ class Details(TypedDict, total=False):
     index: tuple[int, ...]
     symptom: str
     operands: tuple[Summary, ...]
+    paths: tuple[str | None, ...]
     values: str | None
     why: str
     advice: str | None
     note: str | None
+    history: str
+    entry: str
 
 
 def originate(
@@ -58,21 +65,41 @@ def originate(
     until: Until,
     details: Callable[[], Details],
     reproduce: Callable[[], Reproduction | None] | None = None,
+    operands: Callable[[], Iterable[Value | None]] = tuple,
 ) -> Origin:
-    """The origin for a new fault's values. The callbacks run only if an event is needed."""
-    if policy.allow and policy.allows(category, key, site):
+    """The origin for a new fault's values. The callbacks run only if what they give is needed."""
+    if policy.allows(category, key, site):
         return KNOWN[ALLOWED]
-    if policy.action(category) == "ignore":
+    if (action := policy.action(category)) == "ignore":
         return KNOWN[IGNORED]
-    reproduction = reproduce() if reproduce and policy.keeps_calls else None
-    fault = Fault(event_at(site, category, details()), policy, reproduction)
-    fault.undecided = bool(policy.guarded) and fault.action != "raise"
-    return hold(Origin(strictness(fault.action), fault, until))
+    fields = details()
+    if site.line.lineno:
+        fields["entry"] = entry_for(category, key, site)
+    fault = Fault(
+        event_at(site, category, fields),
+        policy,
+        reproduce() if reproduce and policy.keeps_calls else None,
+    )
+    fault.undecided = bool(policy.guarded) and action != "raise"
+    if action == "debug":
+        for value in filter(None, operands()):
+            is_new = value.name not in fault.operands
+            fault.operands[value.name if is_new else f"{value.name} {len(fault.operands)}"] = (
+                value.numbers
+            )
+    return hold(Origin(strictness(action), fault, until))
 
 
 def event_at(site: Site, category: str, details: Details) -> Event:
     path, type_name = site.module or (None, None)
     line, users = site.line, site.users_line
+    step, count = steps.current_step(site.modules), steps.progress().upcoming()
+    with unobserved():
+        rises = count.history.rises(step) if step and count else []
+    if rises:
+        details = details.copy()
+        details["history"], advice = told(rises)
+        details["advice"] = advice if category == "over" else details.get("advice")
     return Event(
         category=category,
         filename=line.filename,
@@ -81,7 +108,7 @@ def event_at(site: Site, category: str, details: Details) -> Event:
         module_type=type_name,
         caller=(users.filename, users.lineno) if users and users != line else None,
         rank=own_rank(),
-        step=steps.current_step(site.modules),
+        step=step,
         **details,
     )
 
@@ -93,6 +120,15 @@ def located(result: Value, mask: Tensor) -> Details:
         "count": result.count(mask),
         "index": result.first(mask),
         "symptom": symptom(result.data[mask]),
+    }
+
+
+def described(operands: Iterable[Value | None]) -> Details:
+    """The fields of an event that show the first few operands."""
+    shown = list(filter(None, operands))[:6]
+    return {
+        "operands": tuple(each.summary() for each in shown),
+        "paths": tuple(path_of_parameter(each.home) for each in shown),
     }
 
 

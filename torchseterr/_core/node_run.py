@@ -11,7 +11,7 @@ from .._ops.arguments import tensors_in
 from .._ops.names import key_of_node
 from .._site.site import Frame, Site
 from .._torch_private import Node, PythonNode, function_of, is_transformed, saved_tensors
-from .births import Details, located
+from .births import Details, described, located
 from .graph import Note
 from .microscope import Inner, Microscope, PrivateDraws, traceless
 from .origins import Origin
@@ -78,13 +78,16 @@ class NodeRun:
     def key(self) -> str:
         return self.note.op.key if self.note else key_of_node(self.node.name())
 
-    def fields(self, output: Value, mask: Tensor) -> Details:
+    def operands(self) -> list[Value]:
+        """The gradients that came in, and the tensors that were saved."""
         saved = (Value.of(tensor, name) for name, tensor in (self.saved or {}).items())
-        operands = [value for value in (*self.inputs, *saved) if value][:6]
+        return [value for value in (*self.inputs, *saved) if value]
+
+    def fields(self, output: Value, mask: Tensor) -> Details:
         return {
             "op": self.note.op.name if self.note else self.node.name(),
             "phase": "backward",
             "node": self.node.name() if self.note else None,
-            "operands": tuple(value.summary() for value in operands),
+            **described(self.operands()),
             **located(output, mask),
         }

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from torch import Tensor
+
 from .._event import Event
 from .._policy.settings import Policy
 from .._tasks import running_task
@@ -50,6 +52,8 @@ class Fault:
     undecided: bool = False
     #: A `guard` has closed its case. As after a raise, its values are news if they are met again.
     closed: bool = False
+    #: For the action `debug`: the call's tensors, by name.
+    operands: dict[str, Tensor] = field(default_factory=dict)
     serial: int = field(default_factory=serials.__next__)
     task: tuple[int, int] = field(default_factory=running_code)
 

@@ -1,6 +1,7 @@
 """The training step in progress: its number, its batch, and whether a fault has spoiled it."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -17,8 +18,9 @@ from torch.optim import Optimizer
 from .._event import Event
 from .._policy.scopes import current
 from .._torch_private import is_fsdp1, is_joining, unobserved
+from .history import History
 from .origins import Fault, Origin
-from .screens import bounds
+from .screens import bounds, non_finite
 from .spans import Span
 from .streams import Streams
 
@@ -51,7 +53,7 @@ class Count:
     """One optimizer's updates."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = ref(optimizer)
+        self.optimizer, self.history = ref(optimizer), History()
         self.updates = self.skipped_in_a_row = 0
         #: The last update that was withheld, and the last for which a bundle was written.
         self.last_skipped = self.last_bundled = 0
@@ -92,8 +94,8 @@ class Progress:
         self.last_event: Event | None = None
         #: The DDP and FSDP wrappers that have been called.
         self.wrappers: WeakSet[Module] = WeakSet()
-        #: The gradients that were last found modest, and the number of that moment.
-        self._screened: tuple[int, list[ref[Tensor]]] = -1, []
+        #: The number of the moment when gradients were last screened, and by id those and their sizes.
+        self._screened: tuple[int, dict[int, tuple[ref[Tensor], float]]] = -1, {}
         #: The calls of units that a backward pass may yet come to.
         self.spans: list[Span] = []
         #: A `GradScaler` has scaled a loss, so a backward pass may be a scaled one.
@@ -117,18 +119,30 @@ class Progress:
         for guard in self.guards[:1]:
             guard.harm += origins
 
-    def immodest(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Those that are not finite, or so large that an update could overflow.
+    def sizes_of(self, gradients: Sequence[Tensor]) -> list[float]:
+        """A bound on each one's magnitudes. None is read again until a torch call has been made."""
+        moment, known = self._screened
+        known = known if next(MOMENTS) == moment + 1 else {}
+        new = [
+            each for each in gradients if id(each) not in known or known[id(each)][0]() is not each
+        ]
+        known.update(
+            (id(each), (ref(each), size)) for each, size in zip(new, bounds(new), strict=True)
+        )
+        self._screened = next(MOMENTS), known
+        return [known[id(each)][1] for each in gradients]
 
-        None is read again unless a torch call has been made since it was last found modest.
-        """
-        moment, screened = self._screened
-        known = {id(link()) for link in screened} if next(MOMENTS) == moment + 1 else ()
-        rest = [each for each in gradients if id(each) not in known]
-        found = [each for each, size in zip(rest, bounds(rest), strict=True) if not size < _MODEST]
-        kept = screened if known else []
-        self._screened = next(MOMENTS), [] if found else kept + list(map(ref, rest))
-        return found
+    def bad_among(self, gradients: Sequence[Tensor]) -> set[int]:
+        """The ids of those that are not finite."""
+        sizes = self.sizes_of(gradients)
+        return set(
+            map(
+                id,
+                non_finite(
+                    [g for g, size in zip(gradients, sizes, strict=True) if not size < math.inf]
+                ),
+            )
+        )
 
     def for_replay(self) -> "Progress":
         """One that a replay may change, at the same step."""
@@ -151,8 +165,6 @@ class Withholding:
 #: Numbers the moments between torch calls: two in a row mean that no call came between them.
 MOMENTS = itertools.count()
 _CAN_DISTRIBUTE = torch.distributed.is_available()
-#: Below this, no square or sum in torch's optimizers can overflow float32.
-_MODEST = 1e15
 _MAX_HARM = 16  # a loop with no optimizer never comes to an update
 _thread = _Thread()
 _counts: WeakKeyDictionary[Optimizer, Count] = WeakKeyDictionary()

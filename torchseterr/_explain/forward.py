@@ -23,7 +23,7 @@ from .._core.streams import autocast_state
 from .._core.value import Value, classify, symptom
 from .._event import number
 from .._ops import rows
-from .._ops.limits import INTEGERS, WIDER, name_of
+from .._ops.limits import FLOATS, INTEGERS, WIDER, name_of
 from .._ops.names import key_of_node
 from .._ops.poles import derivative_has_poles
 from .._ops.table import Kind
@@ -111,7 +111,7 @@ def _bad_operand(scene: Scene) -> Details | None:
     call, is_nan = scene.call, scene.category == "nan"
     for value in call.operands:
         if any(o is UNREPORTED and nan == is_nan for o, nan, _ in classify(value)):
-            return explain_bad_operand(value)
+            return explain_bad_operand(value, call.site)
     for x in call.inputs:
         if isinstance(x, float) and (cmath.isnan(x) if is_nan else x == cmath.inf):
             return because(
@@ -170,6 +170,13 @@ def _wider_result(scene: Scene) -> Details | None:
         step = "the cast of an operand" if inner.op.kind is Kind.CAST else inner.op.key
         why += f", but {step} overflowed on the way"
     return because(f"{why}; {range_of(dtype)}", more_range(dtype))
+
+
+def _too_large(scene: Scene) -> Details | None:
+    """For a call whose operands are gone, or that cannot be run again."""
+    if scene.dtype not in FLOATS or scene.call.is_tangent or not scene.call.op.repeatable:
+        return None
+    return because(f"the result is too large: {range_of(scene.dtype)}", more_range(scene.dtype))
 
 
 def _inner_op(scene: Scene) -> Details | None:
@@ -276,6 +283,8 @@ def _undefined(scene: Scene) -> Details | None:
         advice = margin_advice("the divisor away from zero", 0, scene.dtype)
     else:
         advice = "clamp the operand to the function's domain"
+        if any(scene.call.makers.values()) and derivative_has_poles(scene.call.op.key):
+            advice += ", a little inside its edge, where the derivative is infinite"
     return because(f"{scene.step} is undefined", advice)
 
 
@@ -374,7 +383,15 @@ _MASKING = re.compile(r"\b(masked_fill_?|where|tri[lu]_?)\(|\* *~?\w*mask|mask\w
 _DETECTIVES: dict[str, tuple[Callable[[Scene], Details | None], ...]] = {
     "nan": (_bad_operand,),
     "inf": (_bad_operand,),
-    "over": (_unfit_number, _hidden_overflow, _cast, _wraparound, _wider_result, _inner_op),
+    "over": (
+        _unfit_number,
+        _hidden_overflow,
+        _cast,
+        _wraparound,
+        _wider_result,
+        _inner_op,
+        _too_large,
+    ),
     "divide": (_steep_tangent, _vanished_epsilon, _underflowed_zero, _pole, _inner_op),
     "invalid": (
         _cast,

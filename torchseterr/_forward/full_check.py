@@ -321,9 +321,8 @@ class FullCheck:
                 _spread(self.blanket, results, overwritten.tensors, note)
             return []
         results = overwritten.judged_among(results)
-        thorough = (
-            self.hides_a_fault
-            or policy.thorough
+        thorough = self.hides_a_fault or (
+            policy.thorough
             and needs_second_look(op, args, kwargs, results, overwritten.saved, policy.actions)
         )
         if not (

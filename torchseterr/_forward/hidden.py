@@ -19,14 +19,14 @@ from .._core.contents import storage_of, widen
 from .._core.glance import glance
 from .._core.holds import release
 from .._core.microscope import could_overflow
-from .._core.origins import Fault, Until
+from .._core.origins import Fault, Origin, Until
 from .._core.parts import some
 from .._core.screens import extremes, magnitudes, non_finite
 from .._core.unwritten import Unwritten
 from .._core.value import Value
 from .._explain.wording import because
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, operands_of
+from .._ops.arguments import Args, Kwargs, operands_of, written_by
 from .._ops.limits import FLOATS, INTEGERS, limits, more_range_than
 from .._ops.table import Op
 from .._policy.scopes import current
@@ -58,7 +58,11 @@ def hides_a_fault(op: Op, args: Args, kwargs: Kwargs) -> bool:
     if op.key in rows.RANKING:
         return any(not glance(t) < math.inf and math.isnan(extremes(t)[1]) for t in operands[:1])
     is_wide = rows.NORMALISATIONS[op.key]
-    if is_wide and op.key in rows.RUNNING_STATISTICS and (op.writes or len(operands) > 3):
+    if (
+        is_wide
+        and op.key in rows.RUNNING_STATISTICS
+        and (written_by(op, args, kwargs) or len(operands) > 3)
+    ):
         return False  # it either uses the running variance, or shows an overflow in it
     operands = [
         t for t in operands[: 1 if is_wide else 2] if not (is_wide and t.dtype is torch.float16)
@@ -185,7 +189,9 @@ def _judge_loaded(module: Module, missing: set[str]) -> list[Fault]:
         for key, each in module.named_parameters()
         if key not in missing and not is_lazy(each)
     }
-    bad, origins, due = set(map(id, non_finite(list(loaded.values())))), [], []
+    bad = set(map(id, non_finite(list(loaded.values()))))
+    origins: list[Origin] = []
+    due: list[Fault] = []
     for key, parameter in loaded.items():
         value = Value.of(parameter, key) if id(parameter) in bad else None
         if value and some(mask := value.unmarked & value.nan):

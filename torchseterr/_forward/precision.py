@@ -137,11 +137,7 @@ def _judge_whole_numbers(call: Call, result: Value, verdict: Verdict) -> None:
 
 def _judge_vanishing(call: Call, result: Value, verdict: Verdict) -> None:
     """The whole result has underflowed to zero."""
-    if (
-        magnitude((result.whole or result).raw)
-        or call.op.key in rows.EXACT_NEAR_ZERO
-        or call.op.may_draw
-    ):
+    if magnitude((result.whole or result).raw) or call.op.key in rows.EXACT_NEAR_ZERO:
         return
     wide = _source(call, result) if call.op.kind is Kind.CAST else call.widened(result)
     if (

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._categories import OPT_IN
 from .._core import holds, marks
-from .._core.births import Details, located, originate
+from .._core.births import Details, described, located, originate
 from .._core.call import Call, Finding, Verdict
 from .._core.graph import Cause
 from .._core.holds import awaiting_use
@@ -151,6 +151,7 @@ def _originate(call: Call, finding: Finding) -> Origin:
         until,
         partial(_details, call, finding),
         partial(_reproduction, call),
+        lambda: (call.whole or call).operands,
     )
     if not call.in_backward:
         if len(_seen_in_forward) >= _MAX_REMEMBERED:
@@ -211,7 +212,7 @@ def _details(call: Call, finding: Finding) -> Details:
         "op": call.op.name,
         "phase": phase,
         "symptom": finding.symptom or details["symptom"],
-        "operands": tuple(value.summary() for value in _shown_operands(call)[:6]),
+        **described(_shown_operands(call)),
         **explain_call(call, finding),
     }
 

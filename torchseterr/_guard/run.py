@@ -1,5 +1,6 @@
 """One run of a guarded step, which is stopped before a fault can do lasting harm."""
 
+import itertools
 import math
 from collections.abc import Callable, Container
 
@@ -8,7 +9,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from .._actions import report
-from .._core import holds, marks
+from .._core import holds, marks, steps
 from .._core.origins import KNOWN, NOTED, Fault, Origin
 from .._core.screens import extremes
 from .._core.steps import is_distributed, on_any_rank, ranks_that_train
@@ -39,6 +40,18 @@ class Run:
         )
         #: The optimizers whose closures have been evaluated in the update that is running.
         self._deciding: set[int] = set()
+        self._updated: set[int] = set()
+
+    def begin(self) -> None:
+        for optimizer, _, _ in itertools.islice(self.snapshot.optimizers.values(), 1):
+            steps.count_of(optimizer)
+
+    def count_as_skipped(self) -> None:
+        """The updates that the step has not come to."""
+        for key, (optimizer, _, _) in self.snapshot.optimizers.items():
+            if key not in self._updated:
+                steps.begin_update(optimizer)
+                steps.end_update(optimizer)
 
     def include(self, scaler: GradScaler) -> None:
         with unobserved():
@@ -65,6 +78,7 @@ class Run:
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._deciding.discard(id(optimizer))
+        self._updated.add(id(optimizer))
         self.updates += id(optimizer) in self.snapshot.optimizers
 
     def at_end(self, returned: object) -> None:
@@ -117,4 +131,4 @@ def _origins_of_bad(tensors: list[Tensor]) -> list[Origin]:
 
 
 # Inside a compiled step, Dynamo would take each of these for a function to compile.
-keep_from_dynamo(Run.__init__, Run.at_end)
+keep_from_dynamo(Run.__init__, Run.begin, Run.at_end)

@@ -114,6 +114,7 @@ class guard:
                 try:
                     guards.insert(0, run)
                     with scope:
+                        run.begin()
                         returned = step(*args, **kwargs)
                         run.at_end(returned)
                 finally:
@@ -199,7 +200,9 @@ class guard:
             if is_sound
             else "a parameter is not finite"
         )
-        event = event.with_notes(f"step {self._steps:,}: {outcome}")
+        run.count_as_skipped()
+        number = event.step or self._steps  # with no optimizer, the calls are counted
+        event = event.with_notes(f"step {number:,}: {outcome}")
         if self._folder:
             state = self._state.objects if self._bundle_state else None
             call = fault.reproduction if fault else None
@@ -210,7 +213,7 @@ class guard:
                     call,
                     batch,
                     updated=updated,
-                    step=self._steps,
+                    step=number,
                     state=state,
                     keep=self._keep,
                 )

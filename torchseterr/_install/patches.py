@@ -29,6 +29,7 @@ from .._torch_private import (
     COMPILER_MODULE,
     ENGINE_ENTRY,
     INIT_GROUP,
+    MODULE_ENTRY,
     compiler_entry,
     let_dynamo_skip_module_call,
     require,
@@ -44,27 +45,31 @@ class Patch:
     def __init__(self, owner: object, name: str, make: Callable[[Any], Any]) -> None:
         """`make` is given the original, and returns what is to stand in its place."""
         self.owner, self.name, self.make = owner, name, make
-        self.original: object = None
-        self.wrapper: object = None
+        #: Each wrapper that was made, with its original. Someone else's patch, such as a mock's,
+        #: can bring an older one back.
+        self._made: list[tuple[object, object]] = []
         require(name, owner)
 
     def put_in(self) -> None:
         found = getattr(self.owner, self.name)
+        for wrapper, original in self._made:
+            if found is original:
+                setattr(self.owner, self.name, wrapper)
+            if found is wrapper or found is original:
+                return
         # Ours may still be there from before, inside a wrapper that someone put around it.
-        if found is self.wrapper or (
-            found is not self.original and unwrap(found, stop=self._is_ours) is self.wrapper
-        ):
-            return
-        if found is not self.original:
-            self.original, self.wrapper = found, wraps(found)(self.make(found))
-        setattr(self.owner, self.name, self.wrapper)
+        if not self.is_ours(unwrap(found, stop=self.is_ours)):
+            self._made.append((wraps(found)(self.make(found)), found))
+            setattr(self.owner, self.name, self._made[-1][0])
 
     def take_out(self) -> None:
-        if getattr(self.owner, self.name) is self.wrapper:
-            setattr(self.owner, self.name, self.original)
+        found = getattr(self.owner, self.name)
+        for wrapper, original in self._made:
+            if found is wrapper:
+                setattr(self.owner, self.name, original)
 
-    def _is_ours(self, function: object) -> bool:
-        return function is self.wrapper
+    def is_ours(self, function: object) -> bool:
+        return any(function is wrapper for wrapper, _ in self._made)
 
 
 def _of_torch() -> list[Patch]:
@@ -170,7 +175,6 @@ class Patches:
             patch.put_in() if wanted else patch.take_out()
         keep_fast_path(wanted)
         if self._has_dynamo:
-            call = self._table[id(Module), "__call__"]
-            let_dynamo_skip_module_call(
-                call.wrapper if wanted else call.original or Module.__call__
-            )
+            call, is_ours = Module.__call__, self._table[id(Module), "__call__"].is_ours
+            if is_ours(call) or getattr(call, "__code__", None) is MODULE_ENTRY:
+                let_dynamo_skip_module_call(call)

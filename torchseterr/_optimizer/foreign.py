@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._core import steps
 from .._core.origins import Fault
-from .._core.screens import all_finite
+from .._core.screens import all_finite, bounds
 from .._core.steps import Count, trained_by
 from .._forward.mode import Checker, present_checker
 from .._ops.arguments import Args, Kwargs
@@ -45,12 +46,9 @@ def begin_foreign_update(optimizer: Optimizer, count: Count, policy: Policy) -> 
     """
     if not policy.deferred or policy.guarded or count.in_full:
         return
-    checker, is_torchs = (
-        present_checker(),
-        type(optimizer).step.__module__.startswith("torch.optim"),
-    )
+    checker = present_checker()
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    if checker and not (checker.detour or is_torchs):
+    if checker and not checker.detour and is_foreign(optimizer):
         if step := next((frame for frame in frames if frame.f_code is OPTIMIZER_STEP), None):
             checker.detour = _PassBy(checker, step)
 
@@ -91,3 +89,15 @@ def check_foreign_update(optimizer: Optimizer, policy: Policy) -> list[Fault]:
         return judge_update(
             Update(None, name_of_step(optimizer), arguments, list(columns), "grads", policy, here())
         )
+
+
+def is_foreign(optimizer: Optimizer) -> bool:
+    return not type(optimizer).step.__module__.startswith("torch.optim")
+
+
+def note_foreign_sizes(optimizer: Optimizer) -> None:
+    """No screen of an update reads these parameters as a whole, so their history gets its own."""
+    if is_foreign(optimizer):
+        with unobserved():
+            count, parameters = steps.count_of(optimizer), trained_by(optimizer)
+            count.history.add(count.updates + 1, parameters, bounds(parameters))

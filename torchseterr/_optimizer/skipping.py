@@ -10,7 +10,6 @@ from .._actions import act, contained, report
 from .._core import holds, marks, steps
 from .._core.births import Details, arrived_as, event_at, located, originate
 from .._core.origins import RECEIVED, SENTINEL, Origin, Until
-from .._core.screens import non_finite
 from .._core.steps import Progress, on_any_rank, ranks_that_train, trained_by
 from .._core.value import Value
 from .._explain.arrivals import explain_bad_operand, explain_received
@@ -70,7 +69,7 @@ def _origins_in_gradients(optimizer: Optimizer, policy: Policy) -> list[Origin]:
     with contained("the gradients of an update"):
         with unobserved():
             pairs = [(p, grad) for p in trained_by(optimizer) if (grad := p.grad) is not None]
-            bad = set(map(id, non_finite(steps.progress().immodest([grad for _, grad in pairs]))))
+            bad = steps.progress().bad_among([grad for _, grad in pairs])
             spoiled = [(parameter, grad) for parameter, grad in pairs if id(grad) in bad]
             origins = [
                 o

@@ -19,7 +19,12 @@ from .._core.steps import Withholding
 from .._policy.scopes import current
 from .._site.tracebacks import entry_point
 from .._torch_private import keep_from_dynamo, never_compiled, no_torch_function, version
-from .foreign import begin_foreign_update, check_foreign_update, end_foreign_update
+from .foreign import (
+    begin_foreign_update,
+    check_foreign_update,
+    end_foreign_update,
+    note_foreign_sizes,
+)
 from .skipping import decide
 
 
@@ -80,7 +85,9 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for guard in steps.progress().guards:
             guard.after_update(optimizer)
         with contained("an optimizer's update"):
-            if (policy := current()).deferred:
+            if (policy := current()).checking and not paused.active:
+                note_foreign_sizes(optimizer)
+            if policy.deferred:
                 steps.count_of(optimizer).state = _fingerprint(optimizer)
                 report(check_foreign_update(optimizer, policy))
     finally:

@@ -5,6 +5,7 @@ under `deferred`: see `stepping.py`.
 """
 
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -21,7 +22,7 @@ from .._actions import contained, paused, report
 from .._core import marks, steps
 from .._core.contents import contents
 from .._core.origins import Fault
-from .._core.screens import all_finite
+from .._core.screens import all_finite, bounds
 from .._forward.mode import present_checker, with_checker
 from .._ops import rows
 from .._ops.arguments import Kwargs
@@ -35,6 +36,12 @@ from .verdict import Update, judge_unmoved, judge_update, name_of_step
 
 # A bad value in a numerator shows in the parameter. One in a denominator may not.
 _NUMERATORS = ("state_steps", "exp_avgs", "momentum_buffer_list", "muon_momentum_bufs")
+#: With fewer elements than this, an update's screens cost next to nothing, and are never spared.
+_FEW = 1 << 16
+#: Below this size of the gradients, no square or sum in torch's optimizers can overflow float32.
+_MODEST = 1e15
+#: Parameters are read at least this often, for their history.
+_HISTORY_EVERY = 16
 
 
 @cache
@@ -84,24 +91,43 @@ def _check(
     old: dict[int, Tensor],
     policy: Policy,
 ) -> list[Fault]:
-    if policy.deferred and not old:
-        with unobserved():
-            if _cannot_fail(function.__name__, arguments, arguments[grads]):
-                return []
-    count = len(arguments["params"])
-    lists = [
-        n
-        for n, value in arguments.items()
-        if type(value) is list and len(value) == count and n != grads
-    ]
+    parameters, gradients, now = arguments["params"], arguments[grads], steps.progress()
+    count = count if (count := now.upcoming()) and count.open else None
     with unobserved():
-        screened = [arguments[name] for name in lists if name not in _NUMERATORS]
-        if any(map(_is_sparse, arguments[grads])):
-            columns = zip(arguments[grads], *(arguments[name] for name in lists), strict=True)
-            state = [part for grad, *tensors in columns for part in _touched(grad, tensors)]
+        if count and policy.deferred and sum(map(Tensor.numel, gradients)) > _FEW:
+            sizes = now.sizes_of(gradients)
+            is_calm = count.history.add(count.updates + 1, parameters, sizes, of_gradients=True)
+            is_due = count.in_full or old or not count.updates % _HISTORY_EVERY
+            if (
+                is_calm
+                and not is_due
+                and sum(sizes) < _MODEST
+                and _is_steady(function.__name__, arguments, gradients)
+            ):
+                return []
+        lists = [
+            n
+            for n, value in arguments.items()
+            if type(value) is list and len(value) == len(parameters) and n != grads
+        ]
+        if any(map(_is_sparse, gradients)):
+            columns = zip(gradients, *(arguments[name] for name in lists), strict=True)
+            is_sound = all_finite(
+                [part for grad, *tensors in columns for part in _touched(grad, tensors)]
+            )
         else:
-            state = [tensor for each in screened for tensor in each if tensor is not None]
-        if all_finite(state) and not old:
+            state = [
+                t
+                for name in lists[1:]
+                if name not in _NUMERATORS
+                for t in arguments[name]
+                if t is not None
+            ]
+            sizes = bounds(parameters)
+            is_sound = sum(sizes) < math.inf and all_finite(state)
+            if count and not count.history.add(count.updates + 1, parameters, sizes):
+                count.is_suspect = True  # so that the history has the next step too
+        if is_sound and not old:
             return []
         optimizer = running_optimizer()
         name = name_of_step(optimizer) if optimizer else f"torch.optim.{function.__name__}"
@@ -126,33 +152,22 @@ def _coarse_parameters(arguments: dict[str, Any], policy: Policy) -> dict[int, T
     }
 
 
-def _cannot_fail(name: str, arguments: dict[str, Any], gradients: list[Tensor]) -> bool:
-    """Whether an update of finite state was sure to be finite, so that it needs no screen.
+def _is_steady(name: str, arguments: dict[str, Any], gradients: list[Tensor]) -> bool:
+    """Whether an update of finite state by modest gradients is sure to be finite.
 
-    Reading every parameter and its state would be most of what `deferred` costs on a CPU.
+    Then it needs no screen. Reading every parameter and its state would be most of what `deferred`
+    costs on a CPU.
     """
-    now = steps.progress()
-    count = now.upcoming()
-    if (
-        name not in rows.STEADY_OPTIMIZERS
-        or not count
-        or not count.open
-        or count.in_full
-        or marks.MARKED
-    ):
+    if name not in rows.STEADY_OPTIMIZERS or marks.MARKED:
         return False
     for setting in arguments.values():
         if isinstance(setting, Tensor) or (
             isinstance(setting, int | float) and not 0 <= setting <= 1
         ):
             return False
-    if not arguments.get("eps", 1) >= 1e-30 or not ROOMY.issuperset(map(_dtype, gradients)):
-        return False
-    # A small model's screens cost next to nothing, and are not worth sparing.
-    return sum(map(Tensor.numel, gradients)) > _FEW and not now.immodest(gradients)
+    return arguments.get("eps", 1) >= 1e-30 and ROOMY.issuperset(map(_dtype, gradients))
 
 
-_FEW = 1 << 16
 _dtype = attrgetter("dtype")
 _is_sparse = attrgetter("is_sparse")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core import holds, steps
-from .._core.births import Details, located, originate
+from .._core.births import Details, described, located, originate
 from .._core.graph import Cause
 from .._core.microscope import Microscope, traceless
 from .._core.origins import SENTINEL, UNREPORTED, Fault, Origin, Reproduction, Until
@@ -232,7 +232,7 @@ class _Parameter:
             return {
                 "op": update.name,
                 "phase": "optimizer",
-                "operands": tuple(value.summary() for value in shown if value),
+                **described(shown),
                 "note": name and f"the parameter is {name}",
                 **located(result, result.bad),
                 **why(),
@@ -240,9 +240,12 @@ class _Parameter:
 
         site, reproduce = Site(update.site.frames, chain), partial(self._reproduction, sound)
         update.born[category] = originate(
-            category, "step", site, self.policy, Until.USE, details, reproduce
+            category, "step", site, self.policy, Until.USE, details, reproduce, self._operands
         )
         return update.born[category]
+
+    def _operands(self) -> list[Value | None]:
+        return [Value.exactly(tensor, _singular(name)) for name, tensor in self.tensors.items()]
 
     def _reproduction(self, sound: bool) -> Reproduction | None:
         if (function := self.update.function) is None:

@@ -1,5 +1,6 @@
 """The text form of a policy, as in `TORCHSETERR=nan=raise,inf=warn,allow=log,deferred,every=50`."""
 
+import re
 from typing import Any
 
 from .._categories import ACTIONS, CATEGORIES, OPTIONS, SWITCHES
@@ -11,7 +12,7 @@ _SWITCH |= dict.fromkeys(("0", "false", "off", "no"), False)
 def parse(text: str, source: str) -> dict[str, Any]:
     """Keywords for `set_default` or `errstate`; none for "off". Errors name `source`."""
     settings: dict[str, Any] = {}
-    for item in filter(None, map(str.strip, text.split(","))):
+    for item in filter(None, map(str.strip, re.split(r",(?![^\[]*\])", text))):
         key, equals, value = (part.strip() for part in item.partition("="))
         key, word = key.lower(), value.lower()
         if not equals and key in ACTIONS:
@@ -53,3 +54,13 @@ def _complaint(item: str, key: str, value: str) -> str:
         f"deferred, every=N, skip, bundle=DIR, lenient; {actions}; "
         f"the categories are all, {', '.join(CATEGORIES)}"
     )
+
+
+def as_text(settings: dict[str, Any]) -> str:
+    """The inverse of `parse`."""
+    pairs = (
+        (key, each)
+        for key, value in settings.items()
+        for each in (value if key == "allow" else [value])
+    )
+    return ",".join(f"{key}={value}" for key, value in pairs)

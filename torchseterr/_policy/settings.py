@@ -11,7 +11,7 @@ from .._categories import CATEGORIES, OPT_IN, OPTIONS, Action
 from .._event import Event
 from .._ops.table import Op
 from .._site.site import Site
-from .allowlist import Rule
+from .allowlist import Rule, allows
 
 
 class Writer(Protocol):
@@ -74,7 +74,7 @@ class Policy:
         return KEEP if action == "ignore" and category in self.guarded else action
 
     def allows(self, category: str, op: str, site: Site) -> bool:
-        return any(category in rule.categories and rule.matches(op, site) for rule in self.allow)
+        return allows(self.allow, category, op, site)
 
     def holds_faults_at(self, site: Site) -> bool:
         """Whether a fault there waits to see if it is used, instead of being reported at once."""

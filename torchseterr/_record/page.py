@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import jinja2
 
 from .._event import Event
-from .ranges import ModuleRange, Ranges
+from .ranges import HALF_MAX, ModuleRange, Ranges
 from .tally import Tally
 
-_HALF_MAX = 65504.0
 _BAR_WIDTH = 260
-_SHOWN = 24
+_SHOWN = 16
+#: A module whose values have become this many times larger is diverging.
+_GROWN = 10
 
 
 @dataclass
@@ -32,7 +33,16 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["figure"] = _figure
-    entries = sorted(ranges.modules.values(), key=_rank) if ranges else []
+    entries = list(ranges.modules.values()) if ranges else []
+    is_diverging = any(entry.growth >= _GROWN for entry in entries)
+    entries.sort(key=(lambda entry: -entry.growth) if is_diverging else _rank)
+    culprits = [e for e in entries if (e.growth >= _GROWN if is_diverging else e.leaves_float16)]
+    carriers = sum(entry.peak > HALF_MAX and not entry.leaves_float16 for entry in entries)
+    # What only passes a large value on is left for the long list.
+    others = [entry for entry in entries if entry.peak <= HALF_MAX or is_diverging]
+    first_shown = {id(entry): entry for entry in (*culprits, *others)}
+    shown = min(_SHOWN, len(first_shown))
+    entries = list((first_shown | {id(entry): entry for entry in entries}).values())
     decades = max([6, *(math.ceil(math.log10(e.peak)) for e in entries if 1 < e.peak < math.inf)])
 
     def position(value: float) -> float:
@@ -41,10 +51,7 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
     rows = [
         _Row(
             entry,
-            [
-                (bucket, peak, _grade(peak), round(1 + 17 * position(peak) / _BAR_WIDTH, 1))
-                for bucket, peak in sorted(entry.peaks.items())
-            ],
+            _cells(entry),
             max(1, position(entry.peak)),
             _grade(entry.peak),
             entry.limit / entry.peak if entry.peak else math.inf,
@@ -63,19 +70,34 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
         sites=list(tally.sites.values()),
         by_module=sorted(by_module.items(), key=lambda item: -item[1]),
         rows=rows,
-        shown=_SHOWN,
-        beyond_half=sum(row.grade == "over" for row in rows),
+        shown=shown,
+        is_diverging=is_diverging,
+        culprits=len(culprits),
+        carriers=carriers,
+        first_step=ranges.first_step if ranges else 1,
         buckets=1 + max((bucket for entry in entries for bucket in entry.peaks), default=0),
         steps_per_bucket=ranges.steps_per_bucket if ranges else 1,
         bar_width=_BAR_WIDTH,
-        half_line=position(_HALF_MAX),
+        half_line=position(HALF_MAX),
         decades=decades,
     )
 
 
 def _rank(entry: ModuleRange) -> float:
     """Those beyond float16 stay in the order that they ran in: the first is where it starts."""
-    return -min(entry.peak, _HALF_MAX + 1)
+    return -min(entry.peak, HALF_MAX + 1)
+
+
+def _cells(entry: ModuleRange) -> list[tuple[int, float, str, float]]:
+    """Heights are logarithmic, over the module's own range or two decades, whichever is more."""
+    logs = {bucket: math.log10(max(peak, 1e-3)) for bucket, peak in sorted(entry.peaks.items())}
+    finite = [each for each in logs.values() if each < math.inf] or [0.0]
+    span = max(max(finite) - min(finite), 2)
+    heights = {bucket: 3 + 15 * min(1, (log - min(finite)) / span) for bucket, log in logs.items()}
+    return [
+        (b, entry.peaks[b], _grade(entry.peaks[b]), round(height, 1))
+        for b, height in heights.items()
+    ]
 
 
 def _source(event: Event) -> list[tuple[int, str]]:
@@ -85,7 +107,7 @@ def _source(event: Event) -> list[tuple[int, str]]:
 
 
 def _grade(peak: float) -> str:
-    return "over" if peak > _HALF_MAX else "near" if peak > _HALF_MAX / 16 else "safe"
+    return "over" if peak > HALF_MAX else "near" if peak > HALF_MAX / 16 else "safe"
 
 
 def _figure(value: float) -> str:

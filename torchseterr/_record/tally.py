@@ -1,5 +1,7 @@
 """Events counted by site, in bounded memory."""
 
+import html
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._event import Event
@@ -13,6 +15,19 @@ class SiteTally:
     first_step: int
     last_step: int
     count: int = 0
+
+
+class Table(str):
+    """Text that a notebook shows as a table."""
+
+    rows: Sequence[Sequence[str]] = ()
+
+    def _repr_html_(self) -> str:
+        cells = (
+            "".join(f"<t{'d' if n else 'h'}>{html.escape(cell)}" for cell in row)
+            for n, row in enumerate(self.rows)
+        )
+        return f"<table><tr>{'<tr>'.join(cells)}</table>" if self.rows else html.escape(self)
 
 
 class Tally:
@@ -32,7 +47,7 @@ class Tally:
 
     def table(self) -> str:
         if not self.total:
-            return "no events"
+            return Table("no events")
         rows = [("count", "first step", "category", "phase", "op", "site", "module")]
         for site in self.sites.values():
             event = site.first
@@ -42,4 +57,6 @@ class Tally:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if others := self.total - sum(site.count for site in self.sites.values()):
             lines.append(f"and {others:,} events at further sites")
-        return "\n".join(lines)
+        table = Table("\n".join(lines))
+        table.rows = [*rows, *([line] for line in lines[len(rows) :])]
+        return table

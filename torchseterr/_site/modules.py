@@ -1,6 +1,8 @@
 """Finds the modules that are running, from the Python stack, with no hook on any of them."""
 
+import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from inspect import CO_OPTIMIZED
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .._torch_private import COMPILED_CHILD, MODULE_CALL, MODULE_ENTRY, storage_key
+from .._torch_private import COMPILED_CHILD, MODULE_CALL, MODULE_ENTRY, is_transformed, storage_key
 
 #: Innermost first. Weak, because autograd graphs keep chains and modules can keep graphs.
 Chain = tuple["ref[Module]", ...]
@@ -135,9 +137,44 @@ def is_in_a_module_call() -> bool:
 def is_kept_by(module: Module, tensor: Tensor) -> bool:
     """Whether the tensor is, or views, one of the module's own parameters or buffers."""
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    return any(
-        type(each) in (Tensor, Parameter)
-        and each.layout is torch.strided
-        and storage_key(each) == storage_key(tensor)
-        for each in own
-    )
+    return any(offset_in(each, tensor) is not None for each in own)
+
+
+def offset_in(holder: Tensor, tensor: Tensor) -> int | None:
+    """If `tensor` starts inside `holder`'s memory, how many bytes in."""
+    if (
+        type(holder) not in (Tensor, Parameter)
+        or holder.layout is not torch.strided
+        or holder.is_nested
+    ):
+        return None
+    if storage_key(holder) != storage_key(tensor) or not holder.numel():
+        return None
+    offset = tensor.storage_offset() * tensor.itemsize - holder.storage_offset() * holder.itemsize
+    return int(offset) if 0 <= offset < holder.nbytes else None
+
+
+def path_of_parameter(tensor: Tensor) -> str | None:
+    """The path of the parameter that the tensor is or views, in the models that were seen to run."""
+    named = (each for root in known_models() for each in root.named_parameters())
+    paths = [
+        without_wrappers(name)
+        for name, each in named
+        if not is_transformed(each) and offset_in(each, tensor) is not None
+    ]
+    return max(paths, key=len, default=None)
+
+
+def outermost_call() -> tuple[Module, dict[str, object]] | None:
+    """The outermost module that is being called, and its arguments by name."""
+    frames = [
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is MODULE_CALL
+    ]
+    for frame in reversed(frames):
+        module, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        if len(names) >= len(args) or frame is frames[0]:  # or else it is a wrapper, such as DDP
+            names += [f"args[{position}]" for position in range(len(names), len(args))]
+            return module, dict(zip(names, args, strict=False), **kwargs)
+    return None

@@ -1,6 +1,5 @@
 """A call's stack and modules: cheap to capture, and read only after a hit."""
 
-import os
 import sys
 from contextvars import ContextVar
 from functools import partial
@@ -11,6 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .._cached import cached
+from .._event import location
 from .._torch_private import MODULE_CALL, OPTIMIZER_STEP, gather_traceback, read_traceback
 from .modules import START_OF_REPLAY, Chain, paths_in, running_modules
 from .owners import Owner, is_ours, owner_of
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
 
     @property
     def location(self) -> str:
-        return f"{os.path.basename(self.filename)}:{self.lineno}"
+        return location(self.filename, self.lineno)
 
     @property
     def owner(self) -> Owner:
