@@ -153,7 +153,7 @@ def act(
 def _debug(event: Event, operands: dict[str, Tensor]) -> None:
     print(event, file=sys.stderr)
     breakpoint()
-    return  # `event` is the fault, and `operands` are its tensors. Go `up` for the program's frames.
+    return  # `event` is the fault, and `operands` are its tensors. `up` leads to the program.
 
 
 def _warn(event: Event) -> None:

@@ -269,7 +269,7 @@ class errstate(Scoped):
         Check a model's call as one call, and run it again to find the birth after a fault. This is
         cheap enough to leave on, but misses a fault that ends finite inside the model.
     every : int
-        Under `deferred`, the first call and each Nth after it are checked in full. It starts at 100.
+        Under `deferred`, the first call and each Nth after it are checked in full. Default: 100.
     skip : bool
         Withhold the update after a fault that reaches a loss, a gradient or a buffer.
     bundle : str or path, optional

@@ -64,7 +64,8 @@ def test_what_grew_is_named_with_when_it_began(width, kind, deferred):
 def test_one_outlier_is_blamed_for_the_fault_that_follows(width, deferred, tmp_path):
     def upset(step, model, x):
         if step == 41:
-            model[2].weight.register_hook(lambda grad, once=iter([1e13]): grad * next(once, 1))
+            once = iter([1e13])
+            model[2].weight.register_hook(lambda grad: grad * next(once, 1))
 
     event = train(upset, 60, width, deferred=deferred, bundle=tmp_path)
     assert event.step > 41 and steps_in(event)[0] == 41 and "step 41" in event.advice

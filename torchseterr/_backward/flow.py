@@ -174,7 +174,8 @@ class Flow:
         elif self.owned:
             name = "gradient accumulation"
             why = because(
-                "this pass's own gradients are finite, so .grad was bad before it, or their sum overflowed"
+                "this pass's own gradients are finite, so .grad was bad before it, "
+                "or their sum overflowed"
             )
         return self._originate(
             arrived_as(value), name, leaf, lambda: located(value, value.bad) | why

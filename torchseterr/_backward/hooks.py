@@ -140,7 +140,7 @@ class NodeHooks:
             self._mark_arriving(node, inputs)
 
     def _mark_arriving(self, node: Node, inputs: Gradients) -> None:
-        """A Python node's code, or a unit's replay, knows a bad gradient only by the marks on it."""
+        """A Python node's code, or a unit's replay, knows a bad gradient only by its marks."""
 
         def mark(values: list[Value | None]) -> list[Fault]:
             for slot, value in enumerate(values):

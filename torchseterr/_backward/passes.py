@@ -73,7 +73,7 @@ class Pass:
         self.passed_on: list[tuple[ref[Tensor], list[Origin]]] = []
 
     def enter(self) -> Checker:
-        """Puts this thread under the pass's context, and returns the mode to run the engine with."""
+        """Puts this thread under the pass's context, and returns the engine's mode."""
         self._outside = [(variable, variable.get()) for variable, _ in self._context]
         _set_all(self._context)
         return Checker(self, self._detour)

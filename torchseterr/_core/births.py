@@ -146,7 +146,7 @@ def brief_faults(
     site: Site,
     policy: Policy,
 ) -> list[Fault]:
-    """What screens alone can tell, after a verdict has run out of memory. Any other error goes on."""
+    """What screens alone can tell, after a verdict has run out of memory. Other errors go on."""
     if not (
         isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
     ):

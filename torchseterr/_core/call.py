@@ -153,7 +153,7 @@ class Call:
         /,
         **extra: Any,
     ) -> Tensor | None:
-        """`result` again, where `change` and `dtypes` turn the operands and arguments to `dtype`."""
+        """`result` again, with operands and arguments that `change` and `dtypes` have widened."""
         own = result.raw.device
         device = device_for(dtype, own)
         plain = torch.autocast(device.type, enabled=False)

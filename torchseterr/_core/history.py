@@ -1,6 +1,6 @@
 """How large each parameter and gradient has been, so that a report can say what grew and when.
 
-A size is whatever bound the screen gives, such as a norm. Only ratios of one tensor's sizes are used.
+A size is whatever bound the screen gives, such as a norm. Only ratios of sizes are used.
 """
 
 import itertools
@@ -153,11 +153,14 @@ def told(rises: list[Rise]) -> tuple[str, str]:
             if rise.since == rise.until
             else f"from step {rise.since:,} to step {rise.until:,}"
         )
-        clauses.append(
-            f"{what} {'jumped' if rise.since == rise.until else 'grew'} {number(float(f'{rise.factor:.2g}'))}-fold {when}"
-        )
+        verb = "jumped" if rise.since == rise.until else "grew"
+        factor = number(float(f"{rise.factor:.2g}"))
+        clauses.append(f"{what} {verb} {factor}-fold {when}")
     if (first := rises[0]).since == first.until:
-        advice = f"look at the batch and the learning rate of step {first.since:,}, and clip the gradients"
+        advice = f"look at the batch and learning rate of step {first.since:,}; clip the gradients"
     else:
-        advice = "find what makes it grow, such as weight decay, the learning rate or a missing norm; a wider dtype would only hide that"
+        advice = (
+            "find what makes it grow, such as weight decay, the learning rate or a missing norm; "
+            "a wider dtype would only hide that"
+        )
     return "; ".join(clauses), advice

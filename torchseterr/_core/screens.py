@@ -122,7 +122,7 @@ def sums(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def bounds(tensors: Sequence[Tensor]) -> list[float]:
-    """For each, a number that no magnitude in it exceeds, from the quickest screen that gives one."""
+    """For each tensor, a number that none of its magnitudes exceeds. One wait for a device."""
     if all(map(_is_on_host, tensors)):
         return list(map(magnitude, tensors))
     totals = iter(sums([each for each in tensors if not each.is_cpu]))  # of absolute values, there
@@ -146,7 +146,7 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
 
 
 def non_finite(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those that hold a NaN or an infinity. One wait for a device, and a second if there are any."""
+    """Those that hold a NaN or an infinity. One wait for a device, and two if there are any."""
     if all(map(_is_on_host, tensors)):
         return [tensor for tensor in tensors if not is_finite(tensor)]
     suspects = [

@@ -94,7 +94,7 @@ class Progress:
         self.last_event: Event | None = None
         #: The DDP and FSDP wrappers that have been called.
         self.wrappers: WeakSet[Module] = WeakSet()
-        #: The number of the moment when gradients were last screened, and by id those and their sizes.
+        #: The moment when gradients were last screened, and by id those gradients and their sizes.
         self._screened: tuple[int, dict[int, tuple[ref[Tensor], float]]] = -1, {}
         #: The calls of units that a backward pass may yet come to.
         self.spans: list[Span] = []

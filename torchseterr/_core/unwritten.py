@@ -68,6 +68,6 @@ def among(tensors: Iterable[Tensor]) -> list[Unwritten]:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Some bytes from all over the storage. The stride is odd, so they are of every significance."""
+    """Some bytes from all over the storage. An odd stride meets every byte of an element."""
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     return memory[:: len(memory) // _SAMPLES | 1]

@@ -41,7 +41,7 @@ def explain_bad_operand(value: Value, site: Site | None = None) -> Details:
 
 
 _ADVICE = {
-    "parameter": "find what wrote it, such as a checkpoint, an initialisation or an unchecked update",
+    "parameter": "find what wrote it, such as a checkpoint, an initialisation or an update",
     "buffer": "find what wrote it, such as a checkpoint or an earlier batch",
     "model's argument": "look at that sample, and at the code that made the batch",
 }
@@ -67,8 +67,9 @@ def _source_of(
                 likely.append((kind, f"the {kind} {name}{list(value.first(mask)) or ''}"))
     if not likely:
         return None
+    places = ", and in ".join(text for _, text in likely[:3])
     return (
-        f"the same is in {', and in '.join(text for _, text in likely[:3])}, which is the likely source",
+        f"the same is in {places}, which is the likely source",
         _ADVICE[likely[0][0]],
     )
 

@@ -337,7 +337,8 @@ def _rounded_whole_number(scene: Scene) -> Details | None:
     if not isinstance(whole, int | float):
         return None
     rounded = int(torch.tensor(whole, dtype=torch.float64).to(scene.dtype))
-    advice = f"keep positions, ids and steps in an integer dtype or in {name_of(WIDER.get(scene.dtype, scene.dtype))}"
+    wider = name_of(WIDER.get(scene.dtype, scene.dtype))
+    advice = f"keep positions, ids and steps in an integer dtype or in {wider}"
     advice += ", under torch.autocast(..., enabled=False)" if autocast_state() else ""
     return because(
         f"{name_of(scene.dtype)} turns {int(whole):,} into {rounded:,}, so neighbours collide",
@@ -375,7 +376,7 @@ def _masked_afterwards(scene: Scene) -> Details:
     if scene.category != "over" or not scene.call.op.elementwise or not _MASKING.search(source):
         return {}
     return {
-        "advice": "if these are the elements that are masked next, mask the operand before this call"
+        "advice": "if these elements are the ones masked next, mask the operand before this call"
     }
 
 

@@ -93,7 +93,10 @@ def margin_advice(what: str, point: complex, dtype: torch.dtype) -> str:
     if dtype not in (torch.float16, torch.bfloat16):
         return advice
     if point:
-        return f"{advice} of at least {number(spacing(abs(point), dtype))}, as {name_of(dtype)} rounds a smaller one away; or compute the operand in float32"
+        return (
+            f"{advice} of at least {number(spacing(abs(point), dtype))}, as {name_of(dtype)} "
+            "rounds a smaller one away; or compute the operand in float32"
+        )
     least = " of at least 6e-05" if dtype is torch.float16 else ""
     return f"{advice}{least}, put on the operand itself: in {name_of(dtype)}, 1 - 1e-4 is already 1"
 
@@ -146,7 +149,8 @@ def spacing(value: float, dtype: torch.dtype) -> float:
 
 def explain_unmoved(value: float, dtype: torch.dtype) -> Details:
     return because(
-        f"next to {number(value)}, {name_of(dtype)} has steps of {number(spacing(value, dtype))}, and the update is less than half of one",
+        f"next to {number(value)}, {name_of(dtype)} has steps of {number(spacing(value, dtype))}, "
+        "and the update is less than half of one",
         f"keep what is updated in {name_of(WIDER[dtype])}",
     )
 

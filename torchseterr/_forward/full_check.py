@@ -92,7 +92,7 @@ def conclude(
     suspect: bool | None,
     backward: Backward | None,
 ) -> None:
-    """Finishes a call that the mode has made itself. `suspect` is `None` if it has had no screen."""
+    """Finishes a call that the mode has made itself. `suspect` is `None` before a screen."""
     policy = current()
     if not _steps_aside(op, policy, backward):
         with contained(op.name):

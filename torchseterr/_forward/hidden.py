@@ -159,7 +159,8 @@ def judge_unwritten_use(
     lines = dict.fromkeys(each.location for each in (allocated.line, allocated.users_line) if each)
     details: Details = {"op": op.name, "phase": "forward"}
     details |= because(
-        f"{without_wrappers(name)} was allocated at {', from '.join(lines)}, and nothing has written to it",
+        f"{without_wrappers(name)} was allocated at {', from '.join(lines)}, "
+        "and nothing has written to it",
         "initialise it or load it first; to_empty leaves unwritten all that the checkpoint lacks",
     )
     due = release([originate("invalid", op.key, site, policy, Until.USE, details.copy)])

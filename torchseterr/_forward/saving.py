@@ -34,7 +34,7 @@ class Overwritten:
 
     @cached
     def region(self) -> Any:
-        """The index of the few elements of a large first operand that the call touches, or `None`."""
+        """The index of the few elements that the call touches in a large table, or `None`."""
         table = self.args[0] if self.args else None
         if not isinstance(table, Tensor) or not is_ordinary(table) or table.numel() <= SMALL:
             return None

@@ -64,8 +64,8 @@ def _is_ignored(category: str, frame: Frame) -> bool:
 
 def entry_for(category: str, op: str, site: Site) -> str:
     """The entry for one category of one op in one function. Moving lines does not outdate it."""
-    line = site.line
-    return f"{op} in {project_path(line.filename)}:{function_at(line.filename, line.lineno)} [{category}]"
+    filename, lineno, _ = site.line
+    return f"{op} in {project_path(filename)}:{function_at(filename, lineno)} [{category}]"
 
 
 def compile_rules(entries: Entries | None) -> tuple[Rule, ...]:
@@ -194,7 +194,7 @@ def _line_test(filename: str, lineno: int) -> _Test:
 
 
 def _function_test(key: str | None, filename: str, function: str) -> _Test:
-    """With an op, that op in the function itself. Without, all in the function and what it calls."""
+    """With an op, that op in the function itself. Without, all that it does and calls."""
     wanted = filename.replace("\\", "/").removeprefix("./")
 
     def is_there(frame: Frame) -> bool:

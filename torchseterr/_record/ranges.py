@@ -48,12 +48,12 @@ class ModuleRange:
 
     @property
     def growth(self) -> float:
-        """The last finite peak over the usual one in the first quarter of the run."""
+        """The highest peak before any NaN or inf, over the usual one in the run's first quarter."""
         finite = list(
             itertools.takewhile(math.isfinite, map(self.peaks.__getitem__, sorted(self.peaks)))
         )
         usual = statistics.median(finite[: 1 + len(finite) // 4]) if finite else 0
-        return finite[-1] / max(usual, 1) if len(finite) > 3 else 1.0
+        return max(finite[len(finite) // 4 :]) / max(usual, 1) if len(finite) > 3 else 1.0
 
 
 class Ranges:

@@ -68,7 +68,7 @@ class Recording:
     def _repr_html_(self) -> str:
         """In a frame of its own, so that the page's styles do not reach the notebook."""
         page = html.escape(render(self._tally, self._ranges))
-        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 32em; border: 0"></iframe>'
+        return f'<iframe sandbox srcdoc="{page}" width="100%" height="520"></iframe>'
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a page or JSON, as the file's ending says."""

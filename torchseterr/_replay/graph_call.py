@@ -93,7 +93,8 @@ class GraphCall(UnitCall):
         )
         if value.dtype.itemsize == 2 and not self.obstacle:
             details["advice"] = (
-                f"{details['advice']}; Inductor skips roundings that eager mode makes, unless its config has emulate_precision_casts"
+                f"{details['advice']}; Inductor skips roundings that eager mode makes, "
+                "unless its config has emulate_precision_casts"
             )
         return "invalid" if some(value.nan) else "over", {"op": "torch.compile", **details}
 

@@ -65,7 +65,7 @@ def tensors_inside(value: object, passed_over: Iterable[int] = ()) -> list[Tenso
 
 
 class Copy:
-    """A copy of the containers and plain objects in a value, with `change(tensor)` for each tensor."""
+    """A copy of a value's containers and plain objects, with `change(tensor)` for each tensor."""
 
     def __init__(self, value: object, change: Callable[[Tensor], Tensor] | None = None) -> None:
         self.change = change

@@ -89,7 +89,7 @@ class UnitCall(ABC):
 
     @abstractmethod
     def blame(self, value: Value) -> tuple[str, Details]:
-        """The category, and the `op`, `why` and `advice`, for a fault that a replay does not show."""
+        """The category, and the `op`, `why` and `advice`, for a fault that no replay shows."""
 
     def unexplained(self, value: Value, phase: Phase, policy: Policy) -> Origin:
         category, details = self.blame(value)
@@ -131,7 +131,7 @@ class UnitCall(ABC):
         return faults
 
     def replay_backward(self, gradients: dict[int, Tensor], policy: Policy) -> list[Origin]:
-        """The origins of the bad gradients that the call makes of those that reached its outputs."""
+        """The origins of the bad gradients that the call makes of those at its outputs."""
         delivered: list[Origin] = []
         forward: list[Fault] = []
         first = next_sequence_number()
@@ -201,7 +201,7 @@ class UnitCall(ABC):
         undo.enter_context(without_warnings())
         undo.callback(self.streams.again().restore)
         self.streams.restore()
-        # A forward replay leaves the marks that the first run would have left. A later one must not.
+        # A forward replay leaves the marks that the first run would have. A later one leaves none.
         marked = undo.enter_context(ExitStack())
 
         def keep_marks(tensor: Tensor) -> None:

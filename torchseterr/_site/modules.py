@@ -155,7 +155,7 @@ def offset_in(holder: Tensor, tensor: Tensor) -> int | None:
 
 
 def path_of_parameter(tensor: Tensor) -> str | None:
-    """The path of the parameter that the tensor is or views, in the models that were seen to run."""
+    """The path of the parameter that the tensor is or views, in the models seen to run."""
     named = (each for root in known_models() for each in root.named_parameters())
     paths = [
         without_wrappers(name)
