@@ -1,17 +1,20 @@
 """Prints checked time over unchecked time.
 
-python benchmarks/run.py [core|peers|models|features|scaling|startup ...] [--seconds N]
+python benchmarks/run.py [core|peers|models|features|long_runs|scaling|startup ...] [--seconds N]
 """
 
 import argparse
 import io
+import itertools
 import logging
 import os
 import subprocess
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from dataclasses import replace
 from functools import partial
 
 import peers
@@ -81,10 +84,10 @@ def models(options):
 
 
 @contextmanager
-def quietly(action):
+def quietly(action, **settings):
     with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
-        with errstate(all=action, call=lambda kind, event: None):
+        with errstate(all=action, call=lambda kind, event: None, **settings):
             yield
 
 
@@ -107,11 +110,34 @@ def features(options):
     compare("a fault at every step", workloads.faulting(), actions, options)
 
 
-def peak_memory(scope, build):
+def long_runs(options):
+    """Whole runs, so that the calls that are checked in full count too."""
+    workload = workloads.gpt()
+    scopes = {"": nullcontext, "precision, deferred": partial(DEFERRED, precision="raise")}
+    totals = dict.fromkeys(scopes, 0.0)
+    for _ in range(200):
+        for name, scope in scopes.items():
+            with scope():
+                start = time.process_time()
+                workload.step()
+                totals[name] += (time.process_time() - start) / 200
+    print_ratios("gpt, mean of 200 steps", totals)
+    policies = {"": "", "the long-run line": "warn,deferred,skip,bundle=faults", "raise": "raise"}
+    best = dict.fromkeys(policies, float("inf"))
+    for _ in range(3):
+        for name, policy in policies.items():
+            command = [sys.executable, os.path.join(os.path.dirname(__file__), "trainer.py")]
+            output = subprocess.check_output(command, env=os.environ | {"TORCHSETERR": policy})
+            best[name] = min(best[name], float(output.split()[-1]))
+    print_ratios("gpt under Trainer, through TORCHSETERR, mean of 100 steps", best)
+
+
+def peak_memory(scope, build, steps=3):
     """Of a new model's first steps, so that the profiler knows every block that is freed."""
     with torch.profiler.profile(profile_memory=True) as profile, scope():
         step = build().step
-        step(), step()
+        for _ in range(steps):
+            step()
     changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = held = 0
     for change in sorted(changes, key=lambda each: each.start_ns()):
@@ -120,14 +146,37 @@ def peak_memory(scope, build):
     return peak
 
 
+def guarded(build):
+    workload = build()
+    return replace(workload, step=guard(workload.model, workload.optimizer)(workload.step))
+
+
+def spoiled(build):
+    """From the third step on, the first layer's gradient is NaN."""
+    workload, calls = build(), itertools.count(1)
+    first = next(each for each in workload.model.modules() if list(each.parameters(False)))
+    first.register_forward_hook(lambda _, __, y: y + (y[:1] * 0 + (next(calls) < 3)).sqrt())
+    return workload
+
+
 def scaling(options):
     for depth, batch in ((20, 32), (200, 32), (20, 320), (20, 3200)):
         workload = workloads.mlp(depth=depth, batch=batch)
         compare(f"mlp, {depth} layers, batch {batch}", workload, {"all=raise": RAISE}, options)
     for name in ("gpt", "resnet"):
         build = getattr(workloads, name)
-        ratio = peak_memory(RAISE, build) / peak_memory(nullcontext, build)
-        print(f"{name}: peak memory {ratio:6.3f}")
+        plain = peak_memory(nullcontext, build)
+        variants = {
+            "all=raise": (RAISE, build),
+            "deferred": (DEFERRED, build),
+            "guard": (nullcontext, partial(guarded, build)),
+            "deferred, with a replay of backward": (
+                partial(quietly, "warn", deferred=True),
+                partial(spoiled, build),
+            ),
+        }
+        for label, variant in variants.items():
+            print(f"{name}: peak memory, {label} {peak_memory(*variant) / plain:6.3f}")
     pair = [workloads.vit(), workloads.vit()]
     with ThreadPoolExecutor(2) as pool:
 
@@ -169,7 +218,9 @@ print(time.perf_counter() - start, time.perf_counter() - middle)
 """
 
 
-SUITES = {f.__name__.strip("_"): f for f in (core, peers_, models, features, scaling, startup)}
+SUITES = {
+    f.__name__.strip("_"): f for f in (core, peers_, models, features, long_runs, scaling, startup)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

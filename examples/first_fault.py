@@ -1,5 +1,7 @@
 """A small model whose gradients turn NaN. Needs no download."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 
@@ -13,7 +15,8 @@ class Spread(nn.Module):
 
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(4, 8, bias=False), Spread())
+model = nn.Sequential()
+model.encoder = nn.Sequential(OrderedDict(project=nn.Linear(4, 8, bias=False), spread=Spread()))
 batch = torch.randn(3, 4)
 batch[1] = 0  # a row of padding
 

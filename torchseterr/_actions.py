@@ -26,7 +26,7 @@ from ._site.site import here
 LISTENERS: list[Callable[[Event], None]] = []
 
 COLLECTED: ContextVar[list[Fault] | None] = ContextVar("torchseterr faults", default=None)
-_shown: dict[tuple[object, ...], dict[Any, Any]] = {}
+_shown: dict[tuple[object, ...], dict[object, object]] = {}
 #: What went unchecked, each with the traceback of the error of ours that caused it.
 UNCHECKED: dict[str, str] = {}
 

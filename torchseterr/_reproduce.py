@@ -1,6 +1,5 @@
 """Runs a bundle's failing call again, without the user's code."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from inspect import unwrap
@@ -20,7 +19,7 @@ from ._ops.arguments import map_arguments, results_of, written_by
 from ._ops.names import display_name, is_torch_function
 from ._ops.table import Kind, describe
 from ._optimizer.updates import functional_forms
-from ._torch_private import schemas
+from ._torch_private import Function, schemas
 
 _COMPUTING = (Kind.ARITHMETIC, Kind.CAST, Kind.MOVE, Kind.FILL, Kind.PICK, Kind.SPARSE)
 
@@ -60,13 +59,13 @@ def replay(bundle: Bundle) -> Event | None:
     return next((f.event for f in faults if f.event.category == bundle.event.category), None)
 
 
-def _as_patched(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_patched(function: Function) -> Function:
     """An optimizer's functional form is replaced while checking is on."""
     forms = (getattr(module, name) for module, name in functional_forms())
     return next((each for each in forms if unwrap(each) is unwrap(function)), function)
 
 
-def _look_up(name: str) -> Callable[..., Any]:
+def _look_up(name: str) -> Function:
     function = _functions().get(name)
     if function is None:
         raise BundleError(f"{name!r} is not one of torch's own numerical ops, so it is not run")
@@ -74,7 +73,7 @@ def _look_up(name: str) -> Callable[..., Any]:
 
 
 @cache
-def _functions() -> dict[str, Callable[..., Any]]:
+def _functions() -> dict[str, Function]:
     """Tensor functions that compute, and touch no file. A name is never imported or evaluated."""
     overridable = torch.overrides.get_overridable_functions().values()
     factories = "arange linspace logspace tensor as_tensor asarray full normal".split()

@@ -1,7 +1,6 @@
 """Which asyncio task is running, without importing asyncio for programs that have none."""
 
 import sys
-from typing import Any
 
 
 def in_event_loop() -> bool:
@@ -9,5 +8,5 @@ def in_event_loop() -> bool:
     return asyncio is not None and asyncio.events._get_running_loop() is not None
 
 
-def running_task() -> Any:
+def running_task() -> object:
     return sys.modules["asyncio"].current_task() if in_event_loop() else None

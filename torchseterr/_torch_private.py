@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 #: An autograd node. torch's stubs for these lack `variable`, and take `metadata` for a method.
 Node: TypeAlias = Any
+#: One of torch's or of the program's, whose arguments and result we only pass on.
+Function: TypeAlias = Callable[..., Any]
 
 
 def require(path: str, root: object = torch) -> Any:

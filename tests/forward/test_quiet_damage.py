@@ -133,6 +133,7 @@ HEALTHY = {
     "a row is solved and dropped": lambda: held(
         solved_and_dropped, tensor([[0.0, 1.0], [1.0, 1.0]])
     ),
+    "one of several views is kept": lambda: held(lambda x: (x / x).unbind()[0], tensor([1.0, 0.0])),
     "a maximum is replaced": lambda: held(lambda x: (x / x).amax(1).nan_to_num(), torch.eye(2)),
 }
 

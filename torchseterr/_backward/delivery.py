@@ -81,7 +81,7 @@ class Delivery:
             else backward.unwatched
         )
 
-    def after_engine(self, inputs: Sequence[Any], gradients: Gradients | None) -> list[Fault]:
+    def after_engine(self, inputs: Sequence[object], gradients: Gradients | None) -> list[Fault]:
         """`gradients` are those of `inputs`, or `None` if the pass has accumulated them."""
         backward = self.backward
         if not (

@@ -1,6 +1,6 @@
 """The one function through which `backward` and `grad` enter autograd's engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -16,7 +16,7 @@ from .._forward.notes import forget_gradients
 from .._nansafe.gradients import protect
 from .._policy.scopes import current
 from .._site.tracebacks import end_at_the_call
-from .._torch_private import keep_from_dynamo
+from .._torch_private import Function, keep_from_dynamo
 from .delivery import Delivery, leaves_of
 from .hooks import NodeHooks
 from .loss import check_loss
@@ -24,7 +24,7 @@ from .passes import Pass, graph_of, join_running_pass, running_pass
 from .scaler import scaling_of
 
 
-def checked_engine(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_engine(original: Function) -> Function:
     # Reentrant checkpoints nest passes up to sixty deep, so each frame here counts sixty times
     # towards Python's recursion limit.
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ def _begin(
     delivery.before_engine()
 
 
-def _look_at_losses(backward: Pass, roots: Sequence[Any]) -> None:
+def _look_at_losses(backward: Pass, roots: Sequence[object]) -> None:
     flow, now = backward.flow, steps.progress()
     now.resume()
     scaling = scaling_of(backward.graph) if now.scaled else None

@@ -20,7 +20,7 @@ from .._forward.mode import unchecked
 from .._ops.arguments import tensors_in
 from .._policy.scopes import current
 from .._site.tracebacks import entry_point
-from .._torch_private import no_torch_function, unobserved
+from .._torch_private import Function, no_torch_function, unobserved
 from .loss import check_loss
 
 #: The metadata key under which a scaled loss's node keeps its `Scaling`.
@@ -53,9 +53,9 @@ def is_watched(scaler: GradScaler) -> bool:
     return scaler.is_enabled() and current().checking and not paused.active
 
 
-def checked_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_scale(original: Callable[..., object]) -> Callable[..., object]:
     @entry_point
-    def scale(scaler: GradScaler, outputs: Any) -> Any:
+    def scale(scaler: GradScaler, outputs: object) -> object:
         if is_dynamo_compiling() or not is_watched(scaler):
             return original(scaler, outputs)
         now = steps.progress()
@@ -78,7 +78,7 @@ def checked_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     return scale
 
 
-def checked_unscale(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_unscale(original: Callable[..., object]) -> Callable[..., object]:
     """With several ranks, the optimizer may hold shards of the gradients that backward has seen."""
 
     def unscale_(scaler: GradScaler, optimizer: Optimizer) -> None:
@@ -91,7 +91,7 @@ def checked_unscale(original: Callable[..., Any]) -> Callable[..., Any]:
     return unscale_
 
 
-def checked_scaler_update(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_scaler_update(original: Function) -> Function:
     @entry_point
     def update(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(scaler, *args, **kwargs)

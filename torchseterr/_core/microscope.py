@@ -136,7 +136,7 @@ class Microscope(_Watcher):
                 self._look(op, [map_leaves(cut, arg) for arg in before], kwargs, result[slab])
         return returned
 
-    def _look(self, op: Op, args: list[Any], kwargs: dict[str, Any], result: Tensor) -> None:
+    def _look(self, op: Op, args: list[object], kwargs: dict[str, Any], result: Tensor) -> None:
         if self.first and self.first.overflowed:
             return
         inputs = [leaf for arg in args for leaf in leaves(arg)]
@@ -158,7 +158,7 @@ class Microscope(_Watcher):
             self.first = inner
 
     def _new_element(
-        self, op: Op, inputs: list[Any], tensors: list[Tensor], result: Tensor
+        self, op: Op, inputs: list[object], tensors: list[Tensor], result: Tensor
     ) -> tuple[str, tuple[int, ...]] | None:
         """The category and index of the first bad element that no operand explains by being one."""
         odd = nan = torch.zeros((), dtype=torch.bool, device=result.device)
@@ -181,7 +181,9 @@ class Microscope(_Watcher):
                 return "invalid", part.first(new)
         return None
 
-    def _note_zeros(self, op: Op, inputs: list[Any], tensors: list[Tensor], result: Tensor) -> None:
+    def _note_zeros(
+        self, op: Op, inputs: list[object], tensors: list[Tensor], result: Tensor
+    ) -> None:
         if not some(zero := result == 0):
             return
         for x in inputs:
@@ -200,11 +202,11 @@ def vanishes(constant: float, dtype: torch.dtype) -> bool:
     return bool(constant) and not torch.tensor(constant, dtype=dtype)
 
 
-def _copy(leaf: Any) -> Any:
+def _copy(leaf: object) -> object:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _cut(slab: Slab, rank: int, leaf: Any) -> Any:
+def _cut(slab: Slab, rank: int, leaf: object) -> object:
     return (
         leaf[broadcast_slab(slab, leaf.shape, rank)] if slab and isinstance(leaf, Tensor) else leaf
     )

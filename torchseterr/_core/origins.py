@@ -37,7 +37,7 @@ class Reproduction:
     args: Any
     kwargs: dict[str, Any]
     autocast: dict[str, Any] = field(default_factory=dict)
-    gradients: list[Any] | None = None
+    gradients: list[Tensor | None] | None = None
 
 
 @dataclass(eq=False)

@@ -28,7 +28,7 @@ from .streams import Streams
 class Batch(NamedTuple):
     """The arguments of a model's call, and the random streams at its start."""
 
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     kwargs: dict[str, Any]
     streams: Streams
 
@@ -213,7 +213,7 @@ def end_update(optimizer: Optimizer) -> None:
         now.last, now.upcoming, now.batch = ref(count), ref(count.follower() or count), None
 
 
-def on_any_rank(groups: list[Any], device: torch.device, *flags: bool) -> list[bool]:
+def on_any_rank(groups: list[object], device: torch.device, *flags: bool) -> list[bool]:
     """Each flag, true if it is true on any rank. Every rank must come here at the same point."""
     with unobserved():
         votes = torch.tensor(flags, dtype=torch.int32, device=device)
@@ -222,7 +222,7 @@ def on_any_rank(groups: list[Any], device: torch.device, *flags: bool) -> list[b
         return [bool(vote) for vote in votes.tolist()]
 
 
-def ranks_that_train(modules: Iterable[Module], parameters: Sequence[Tensor]) -> list[Any]:
+def ranks_that_train(modules: Iterable[Module], parameters: Sequence[Tensor]) -> list[object]:
     """The process groups across which the parameters are replicated or sharded."""
     if not is_distributed():
         return []

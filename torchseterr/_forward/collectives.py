@@ -70,7 +70,7 @@ def call_collective(
     return returned
 
 
-def _outputs(op: Op, args: Args, kwargs: Kwargs, returned: Any) -> list[Tensor]:
+def _outputs(op: Op, args: Args, kwargs: Kwargs, returned: object) -> list[Tensor]:
     if op.key in rows.SENDING:
         return []
     if namespace(op.func) and not raw_name(op.func).endswith("_"):

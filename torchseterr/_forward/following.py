@@ -60,12 +60,19 @@ def follow_held(call: Call, result: Value, verdict: Verdict) -> None:
             marks.add(verdict.marks_on(result), origin, kept.to(result.raw.device))
 
 
-def forgive_discarded(before: list[Origin], results: list[Value]) -> None:
-    """`before` are the held faults that the operands had. The results have got their marks."""
-    surviving = {origin.fault for result in results for origin in marks.held_on(result.home)}
-    for origin in before if results else ():
-        if origin.fault and origin.fault not in surviving:
-            origin.fault.forgiven = True
+def forgive_discarded(before: list[Origin], results: list[Value], views: list[Value]) -> None:
+    """`before` are the held faults that the operands had. The results have got their marks.
+
+    Any one of several views keeps the whole storage alive, so a view without the fault is enough.
+    """
+    kept = (
+        [{origin.fault for origin in marks.held_on(value.home)} for value in (*results, *views)]
+        if before
+        else []
+    )
+    for fault in filter(None, (origin.fault for origin in before if kept)):
+        has_it = [fault in faults for faults in kept]
+        fault.forgiven |= not (any(has_it) if results else all(has_it))
 
 
 def _lost_a_value(origin: Origin) -> bool:

@@ -87,7 +87,7 @@ def conclude(
     op: Op,
     args: Args,
     kwargs: Kwargs,
-    returned: Any,
+    returned: object,
     first: int,
     suspect: bool | None,
     backward: Backward | None,
@@ -248,7 +248,7 @@ class FullCheck:
                 report(due)
         return returned
 
-    def _repaired(self, returned: Any, first: int) -> Any:
+    def _repaired(self, returned: object, first: int) -> object:
         op, written = self.op, self.overwritten.tensors
         if self.duals and op.elementwise:
             returned = safe_tangents.repair(
@@ -303,7 +303,7 @@ class FullCheck:
         return due
 
     def _check(
-        self, returned: Any, results: list[Tensor], note: Note | None, suspect: bool | None
+        self, returned: object, results: list[Tensor], note: Note | None, suspect: bool | None
     ) -> list[Fault]:
         """Tries the cheap ways to clear the call, and then the verdict."""
         op, args, kwargs, policy, overwritten = (
@@ -343,7 +343,7 @@ class FullCheck:
             return self._judge(returned, results, note, recorded)
 
     def _judge(
-        self, returned: Any, results: list[Tensor], note: Note | None, recorded: bool
+        self, returned: object, results: list[Tensor], note: Note | None, recorded: bool
     ) -> list[Fault]:
         op, policy, backward, site = self.op, self.policy, self.backward, here()
         due: list[Fault] = []

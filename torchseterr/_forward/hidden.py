@@ -1,7 +1,6 @@
 """Faults whose results look healthy, so that only the operands can give them away."""
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -34,7 +33,7 @@ from .._policy.settings import Policy
 from .._site.modules import is_in_a_module_call, without_wrappers
 from .._site.site import here
 from .._site.tracebacks import entry_point
-from .._torch_private import unobserved
+from .._torch_private import Function, unobserved
 
 
 def has_unfit_number(args: Args, kwargs: Kwargs) -> bool:
@@ -168,7 +167,7 @@ def judge_unwritten_use(
     return due
 
 
-def checked_loading(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_loading(original: Function) -> Function:
     """A NaN in a checkpoint may lie unused for long, as in an expert that no token is sent to."""
 
     @entry_point

@@ -128,7 +128,7 @@ class Checker(TorchFunctionMode):
             raise
 
 
-def _described(func: Callable[..., Any]) -> Op:
+def _described(func: Callable[..., object]) -> Op:
     with contained("a function that is new to torchseterr"):
         return describe(func)
     return Op(func, "", Kind.INERT)

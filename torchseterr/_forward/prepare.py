@@ -87,11 +87,11 @@ def prepare(
 
 
 def with_values(
-    op: Op, args: Args, kwargs: Kwargs, operand: Callable[[Any, str, Position], Any]
+    op: Op, args: Args, kwargs: Kwargs, operand: Callable[[object, str, Position], object]
 ) -> tuple[Args, Kwargs]:
     """The arguments but `out=`, with each leaf passed through `operand(leaf, name, place)`."""
 
-    def convert(place: Position, argument: Any) -> Any:
+    def convert(place: Position, argument: object) -> object:
         name = place if isinstance(place, str) else _parameter_name(op, place)
         return map_leaves(lambda leaf: operand(leaf, name, place), argument)
 
@@ -142,7 +142,7 @@ def _parameter_name(op: Op, position: int) -> str:
 
 
 @cache
-def _parameter_names(func: Any) -> list[str]:
+def _parameter_names(func: object) -> list[str]:
     if inspect.isfunction(func) and not raw_name(func).startswith("pow"):
         parameters = inspect.signature(func).parameters.values()
         return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]

@@ -106,7 +106,7 @@ def _may_not_fit(op: Op, source: Any, result: Tensor) -> bool:
     return not (floor <= lowest and highest <= ceiling and highest - lowest < math.inf)
 
 
-def is_extreme(value: Any) -> bool:
+def is_extreme(value: object) -> bool:
     """Whether `value` is a constant that can be written as +inf, or overflow on the way."""
     if isinstance(value, Tensor):
         if not value.dtype.is_floating_point or value.numel() != 1:

@@ -66,7 +66,7 @@ def judge(call: Call, born: dict[str, Origin]) -> Outcome:
             if category not in OPT_IN:
                 marks.add(verdict.marks_on(finding.result), born[category], finding.mask)
         _conclude(part, verdict, born, outcome)
-    forgive_discarded(held_before, call.results + call.views)
+    forgive_discarded(held_before, call.results, call.views)
     if len(outcome.due) > 1:  # slabs may have found the new faults in any order
         new = [origin.fault for origin in born.values()]
         outcome.due.sort(key=lambda f: _ORDER.index(f.event.category) if f in new else -1)

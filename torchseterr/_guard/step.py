@@ -28,7 +28,7 @@ from .._replay.structures import Copy
 from .._site.modules import remember
 from .._site.site import Frame, Site
 from .._site.tracebacks import entry_point
-from .._torch_private import keep_from_dynamo, unobserved
+from .._torch_private import Function, keep_from_dynamo, unobserved
 from .run import Run, Stop
 from .state import Snapshot, State
 
@@ -172,9 +172,7 @@ class guard:
             Batch(args, kwargs, snapshot.streams),
         )
 
-    def _fail(
-        self, step: Callable[..., Any], run: Run, batch: Batch, error: Exception | None
-    ) -> None:
+    def _fail(self, step: Function, run: Run, batch: Batch, error: Exception | None) -> None:
         fault, snapshot, now = run.culprit(), run.snapshot, steps.progress()
         event = fault.event if fault else _unnamed(step, run)
         if isinstance(error, NumericalError) and error.event:
@@ -229,7 +227,7 @@ class guard:
         warn_at_site(NumericalWarning(event), event)
 
 
-def _unnamed(step: Callable[..., Any], run: Run) -> Event:
+def _unnamed(step: Function, run: Run) -> Event:
     """The event for a fault that was not born in this step on this rank."""
     code = getattr(inspect.unwrap(step), "__code__", None)
     frame = (

@@ -7,7 +7,6 @@ Dynamo know the real function by identity, and must go on finding it.
 
 import sys
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -17,12 +16,12 @@ _ASKERS = ("torch.nn.modules.activation", "torch.nn.modules.transformer")
 _real = torch.overrides.has_torch_function
 
 
-def _without_our_mode(tensors: Any) -> bool:
+def _without_our_mode(tensors: object) -> bool:
     return bool(with_checker(None, _real, tensors))
 
 
 class _Overrides(ModuleType):
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name == "has_torch_function" and sys._getframe(1).f_globals.get("__name__") in _ASKERS:
             return _without_our_mode
         return super().__getattribute__(name)

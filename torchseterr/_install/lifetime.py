@@ -3,7 +3,7 @@
 import atexit
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
@@ -17,7 +17,7 @@ from .._forward.mode import Checker, is_lifted, place_checker, present_checker
 from .._policy import scopes
 from .._policy.scopes import DEFAULT, SCOPE
 from .._policy.settings import Change
-from .._torch_private import graph_task, keep_from_dynamo, thread_target, unobserved
+from .._torch_private import Function, graph_task, keep_from_dynamo, thread_target, unobserved
 from .patches import Patch, Patches
 
 
@@ -105,7 +105,7 @@ def report_held(since: int = -1) -> None:
             report(due)
 
 
-def _checked_thread_start(original: Callable[..., Any]) -> Callable[..., Any]:
+def _checked_thread_start(original: Function) -> Function:
     def start(thread: threading.Thread) -> Any:
         run, target = thread.run, thread_target(thread)
         context = getattr(getattr(target, "func", target), "__self__", None)
@@ -129,17 +129,15 @@ def _checked_thread_start(original: Callable[..., Any]) -> Callable[..., Any]:
     return start
 
 
-def _checked_submit(original: Callable[..., Any]) -> Callable[..., Any]:
+def _checked_submit(original: Function) -> Function:
     """A pool's threads may be older than the default, and `to_thread` brings its own policy."""
 
-    def submit(
-        pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def submit(pool: ThreadPoolExecutor, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if any(each.__name__ == "InterpreterPoolExecutor" for each in type(pool).__mro__):
             return original(pool, function, *args, **kwargs)  # which pickles what it is given
         scope = SCOPE.get()
 
-        def run_checked() -> Any:
+        def run_checked() -> object:
             try:
                 with scopes.visiting(scope):
                     synchronise()

@@ -17,7 +17,7 @@ from .._forward.mode import Checker, is_lifted, place_checker
 from .._policy import scopes
 from .._policy.settings import Change
 from .._site.tracebacks import end_at_the_call
-from .._torch_private import keep_from_dynamo
+from .._torch_private import Function, keep_from_dynamo
 from .lifetime import has_lost_the_mode, report_held, synchronise
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -112,7 +112,7 @@ class Scoped:
             except BaseException as error:
                 step, sent = generator.throw, error
 
-    def _around_async_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _around_async_generator(self, function: Function) -> Function:
         async def generate(*args: Any, **kwargs: Any) -> Any:
             generator = function(*args, **kwargs)
             step, sent = generator.asend, None

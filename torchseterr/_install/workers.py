@@ -4,7 +4,7 @@ A forked process has it anyway.
 """
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import Context
 from functools import partial
 from importlib import import_module
@@ -26,10 +26,10 @@ from .._forward.mode import Checker, with_checker
 from .._ops.arguments import operands_of, tensors_in
 from .._policy.scopes import SCOPE, Root, current
 from .._site.tracebacks import entry_point
-from .._torch_private import unobserved
+from .._torch_private import Function, unobserved
 
 
-def checked_process_start(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_process_start(original: Function) -> Function:
     def start(process: object) -> Any:
         if not current().checking:
             return original(process)
@@ -80,7 +80,7 @@ def _can_travel(value: object) -> bool:
     return value is not None
 
 
-def checked_parallel_apply(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_parallel_apply(original: Function) -> Function:
     @entry_point
     def parallel_apply(modules: Sequence[Module], *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not current().intercepting or paused.active or len(modules) < 2:
@@ -107,10 +107,10 @@ def checked_parallel_apply(original: Callable[..., Any]) -> Callable[..., Any]:
     return parallel_apply
 
 
-def marked_copies(original: Callable[..., Any]) -> Callable[..., Any]:
+def marked_copies(original: Function) -> Function:
     """`DataParallel` copies between devices where no mode sees it, which would lose the marks."""
 
-    def copy_between_devices(*args: Any, **kwargs: Any) -> Any:
+    def copy_between_devices(*args: Any, **kwargs: Any) -> object:
         returned = original(*args, **kwargs)
         if not is_dynamo_compiling() and marks.MARKED:
             with contained("a copy between devices"), unobserved():

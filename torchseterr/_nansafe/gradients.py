@@ -90,7 +90,7 @@ def _repair(outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -
         )
 
 
-def _as_tuple(outputs: Any) -> tuple[Any, ...]:
+def _as_tuple(outputs: object) -> tuple[object, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 

@@ -17,7 +17,7 @@ Kwargs = Mapping[str, Any]
 _SEQUENCES, _NUMERIC = (list, tuple), (int, float, list)
 
 
-def may_hold_tensors(value: Any) -> bool:
+def may_hold_tensors(value: object) -> bool:
     # A long list of numbers is data or a shape, and not worth a walk.
     return isinstance(value, _SEQUENCES) and (len(value) <= 8 or not isinstance(value[0], _NUMERIC))
 
@@ -26,7 +26,7 @@ def leaves(value: Any) -> list[Any]:
     return _flattened(value) if may_hold_tensors(value) else [value]
 
 
-def _flattened(items: Iterable[Any]) -> list[Any]:
+def _flattened(items: Iterable[object]) -> list[object]:
     found = []
     for item in items:
         if isinstance(item, _SEQUENCES):
@@ -36,7 +36,7 @@ def _flattened(items: Iterable[Any]) -> list[Any]:
     return found
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
@@ -64,7 +64,7 @@ def map_arguments(
     )
 
 
-def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Position, Any]]:
+def places(args: Args, kwargs: Kwargs) -> Iterator[tuple[Position, object]]:
     """Each argument but `out=`, with its position or keyword."""
     yield from enumerate(args)
     yield from (item for item in kwargs.items() if item[0] != "out")
@@ -93,14 +93,14 @@ def results_of(returned: Any, written: list[Tensor]) -> list[Tensor]:
     return results + [tensor for tensor in written if id(tensor) not in seen]
 
 
-def cast_source(op: Op, args: Args, kwargs: Kwargs) -> tuple[Position, Any]:
+def cast_source(op: Op, args: Args, kwargs: Kwargs) -> tuple[Position, object]:
     position, keyword = rows.CASTS[op.key]
     if len(args) > position:
         return position, args[position]
     return next(((k, kwargs[k]) for k in (keyword, "src") if k in kwargs), (keyword, None))
 
 
-def converted(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
+def converted(op: Op, args: Args, kwargs: Kwargs) -> list[object]:
     """The operands and numbers that a move converts to its result's dtype."""
     if op.key in rows.CASTS:
         return leaves(cast_source(op, args, kwargs)[1])[:1]
@@ -113,7 +113,9 @@ def converted(op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
     return [x for x in given(args, kwargs) if not isinstance(x, int)] if op.joins else []
 
 
-def shares_of(op: Op, args: Args, kwargs: Kwargs, returned: Any) -> list[tuple[Args, Kwargs, Any]]:
+def shares_of(
+    op: Op, args: Args, kwargs: Kwargs, returned: object
+) -> list[tuple[Args, Kwargs, object]]:
     """What gets a verdict of its own: the call, or each tensor's share of a foreach call."""
     return list(split_foreach(args, kwargs, returned)) if op.foreach else [(args, kwargs, returned)]
 
@@ -122,7 +124,7 @@ def split_foreach(args: Args, kwargs: Kwargs, returned: Any) -> Iterator[tuple[A
     """A foreach call as one call for each tensor."""
     for index in range(len(args[0] if args else kwargs["self"])):
 
-        def pick(value: Any, index: int = index) -> Any:
+        def pick(value: object, index: int = index) -> object:
             return [value[index]] if isinstance(value, list | tuple) else value
 
         yield list(map(pick, args)), {k: pick(v) for k, v in kwargs.items()}, pick(returned)

@@ -35,7 +35,7 @@ _ALIASES = {
 _KEYS = {alias: key for key, aliases in _ALIASES.items() for alias in aliases.split()}
 
 
-def raw_name(func: Any) -> str:
+def raw_name(func: object) -> str:
     if isinstance(func, torch.library.CustomOpDef):
         return repr(func).rpartition("::")[2].rstrip(")>")
     return str(getattr(func, "__name__", type(func).__name__)).partition(".")[0]
@@ -68,7 +68,7 @@ def namespace(func: object) -> str | None:
     return None
 
 
-def is_torch_function(func: Any) -> bool:
+def is_torch_function(func: object) -> bool:
     """Whether `func` is torch's, or an operator registered with it."""
     if namespace(func) or isinstance(func, torch.library.CustomOpDef):
         return True

@@ -1,16 +1,17 @@
 """Where an op has an exact infinity. This is what tells `divide` from `over`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy
 import torch
 from torch import Tensor
 
-_Rule = Callable[..., Any]
+from .._torch_private import Function
+
+_Rule = Function
 
 
-def _always(*inputs: Any) -> bool:
+def _always(*inputs: object) -> bool:
     return True
 
 
@@ -68,7 +69,7 @@ def derivative_has_poles(key: str) -> bool:
     return key in _STEEP or key in _RULES
 
 
-def at_pole(key: str, inputs: Sequence[Any]) -> Tensor:
+def at_pole(key: str, inputs: Sequence[object]) -> Tensor:
     """Which elements are at a pole, broadcastable to the result."""
     numbers = [
         x if isinstance(x, Tensor) else torch.as_tensor(numpy.asarray(x))  # not rounded to float32

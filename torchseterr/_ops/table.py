@@ -200,7 +200,7 @@ _AUGMENTED |= {f"__i{op}__" for op in "and or xor lshift rshift".split()} | {"__
 _REFLECTED = {f"__r{op}__" for op in "sub div truediv floordiv mod pow".split()} | {"rsub"}
 _MAX_CACHED = 20_000  # libraries can pass a new closure with every call
 
-OPS: dict[Any, Op] = {}
+OPS: dict[object, Op] = {}
 
 
 def describe(func: Any) -> Op:
@@ -220,7 +220,7 @@ def _variant(op: Op, **changes: Any) -> Op:
     return replace(op, variable=False, **changes)
 
 
-def _describe(func: Any) -> Op:
+def _describe(func: object) -> Op:
     raw, library = raw_name(func), namespace(func)
     key = canonical(raw)
     if raw in ("__get__", "__set__", "__delete__"):

@@ -43,7 +43,7 @@ def _hook(function: Callable[[Optimizer, Any, Any], Any]) -> Callable[[Optimizer
     outside_the_graph = never_compiled(function)
 
     @entry_point
-    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> object:
         if not is_dynamo_compiling():
             return function(optimizer, args, kwargs)
         # A compiled update's graph is broken only for a setting that may have to stop it.
@@ -68,7 +68,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
 
     @wraps(closure)
-    def evaluate_and_decide(*args: Any, **kwargs: Any) -> Any:
+    def evaluate_and_decide(*args: Any, **kwargs: Any) -> object:
         end_foreign_update()
         loss = closure(*args, **kwargs)
         decide(optimizer, policy)
@@ -105,7 +105,7 @@ def _fingerprint(optimizer: Optimizer) -> tuple[int, int]:
         return id(state), sum(version(each) for each in tensors if isinstance(each, Tensor))
 
 
-def checked_scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_scaler_step(original: Callable[..., object]) -> Callable[..., object]:
     """An update that the scaler skips counts too, and ends the step that a fault has spoiled."""
 
     @entry_point

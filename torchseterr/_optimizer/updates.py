@@ -31,7 +31,7 @@ from .._policy.scopes import current
 from .._policy.settings import Policy
 from .._site.site import here, running_optimizer
 from .._site.tracebacks import entry_point
-from .._torch_private import coo_parts, is_building_a_graph, unobserved
+from .._torch_private import Function, coo_parts, is_building_a_graph, unobserved
 from .verdict import Update, judge_unmoved, judge_update, name_of_step
 
 # A bad value in a numerator shows in the parameter. One in a denominator may not.
@@ -57,7 +57,7 @@ def functional_forms() -> list[tuple[ModuleType, str]]:
     ]
 
 
-def checked_update(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_update(original: Function) -> Function:
     names = list(inspect.signature(original).parameters)
 
     @entry_point
@@ -85,7 +85,7 @@ def _is_one_call(policy: Policy, kwargs: Kwargs) -> bool:
 
 
 def _check(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     arguments: dict[str, Any],
     grads: str,
     old: dict[int, Tensor],
@@ -181,10 +181,10 @@ def _touched(grad: Tensor, tensors: list[Tensor | None]) -> list[Tensor]:
     return [tensor.detach()[index] for tensor in present if tensor.shape == grad.shape]
 
 
-def unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
+def unwatched(original: Function) -> Function:
     """For bookkeeping, which reads many attributes and computes nothing."""
 
-    def bookkeeping(*args: Any, **kwargs: Any) -> Any:
+    def bookkeeping(*args: Any, **kwargs: Any) -> object:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
         return with_checker(None, original, *args, **kwargs)
@@ -192,7 +192,7 @@ def unwatched(original: Callable[..., Any]) -> Callable[..., Any]:
     return bookkeeping
 
 
-def checked_zero_grad(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_zero_grad(original: Function) -> Function:
     def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> Any:
         if is_dynamo_compiling():
             return original(optimizer, set_to_none)

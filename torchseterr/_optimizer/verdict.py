@@ -42,7 +42,7 @@ class Update:
     """One update, with its arguments in the form that `torch.optim.adam.adam` takes them."""
 
     #: The functional form. Other people's optimizers have none, and cannot be repeated.
-    function: Callable[..., Any] | None
+    function: Callable[..., object] | None
     name: str
     arguments: dict[str, Any]
     #: The arguments that hold a tensor for each parameter, apart from `grads`.

@@ -30,7 +30,7 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class Rule:
-    entry: Any
+    entry: object
     categories: frozenset[str]
     matches: _Test
 
@@ -123,9 +123,9 @@ def without_comment(line: str) -> str:
     return re.sub(r"(^|\s)#.*", "", line).strip()
 
 
-def as_entries(rules: Iterable[Rule]) -> list[Any] | dict[Any, tuple[str, ...]]:
+def as_entries(rules: Iterable[Rule]) -> list[object] | dict[object, tuple[str, ...]]:
     """The inverse of `compile_rules`: a list, unless an entry allows only some categories."""
-    merged: dict[Any, set[str]] = {}
+    merged: dict[object, set[str]] = {}
     for rule in rules:
         merged.setdefault(rule.entry, set()).update(rule.categories)
     if all(len(names) == len(CATEGORIES) for names in merged.values()):

@@ -205,7 +205,7 @@ class ProcessRecording(Recording):
             synchronise_default()
 
 
-def _without_infinities(value: Any) -> Any:
+def _without_infinities(value: object) -> object:
     """JSON has no word for them."""
     if isinstance(value, dict):
         return {key: _without_infinities(item) for key, item in value.items()}

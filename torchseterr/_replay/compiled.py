@@ -1,7 +1,6 @@
 """A compiled graph is one call. A check inside it would change fusion, and so the results."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from .._policy.settings import Policy
 from .._site.graphs import NodePlace, place_of
 from .._site.site import here
 from .._site.tracebacks import entry_point
-from .._torch_private import Node
+from .._torch_private import Function, Node
 from .graph_call import EagerGraph, GraphCall
 from .watch import Watch
 
@@ -30,7 +29,7 @@ _OP = Op(torch.compile, "compile", Kind.ARITHMETIC)
 
 
 class _CheckedGraph:
-    def __init__(self, compiled: Callable[..., Any], graph: EagerGraph) -> None:
+    def __init__(self, compiled: Function, graph: EagerGraph) -> None:
         self.compiled, self.graph = compiled, graph
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +49,7 @@ class _CheckedGraph:
             return with_checker(None, self.compiled, *args)
         return with_checker(None, self._run_checked, args, policy)
 
-    def _run_checked(self, args: tuple[Any, ...], policy: Policy) -> Any:
+    def _run_checked(self, args: tuple[object, ...], policy: Policy) -> object:
         call = None
         with contained(_OP.name), private.unobserved():
             call = GraphCall(self.graph, args, policy)
@@ -100,7 +99,7 @@ def _eager_copy(module: fx.GraphModule, scopes: dict[str, Any]) -> EagerGraph:
     return EagerGraph(graph, places, attributes, communicates)
 
 
-def checked_compiler(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_compiler(original: Function) -> Function:
     def call_user_compiler(self: Any, module: fx.GraphModule, inputs: Any) -> Any:
         if self.export:
             return original(self, module, inputs)
@@ -110,10 +109,10 @@ def checked_compiler(original: Callable[..., Any]) -> Callable[..., Any]:
     return call_user_compiler
 
 
-def overlooking_our_mode(original: Callable[..., Any]) -> Callable[..., Any]:
+def overlooking_our_mode(original: Function) -> Function:
     """Dynamo would otherwise trace other branches, such as attention's slow path."""
 
-    def in_torch_function_mode(state: Any) -> bool:
+    def in_torch_function_mode(state: object) -> bool:
         return bool(original(state)) and private.traced_mode_types(state) != [Checker]
 
     return in_torch_function_mode

@@ -48,11 +48,11 @@ class _Interpreter(fx.Interpreter):
         super().__init__(torch.nn.Module(), graph=eager.graph)
         self.eager, self.outside, self.extra_traceback = eager, outside, False
 
-    def fetch_attr(self, target: str) -> Any:
+    def fetch_attr(self, target: str) -> object:
         value = self.eager.attributes[target]
         return partial(value.run, self.outside) if isinstance(value, EagerGraph) else value
 
-    def run_node(self, node: fx.Node) -> Any:
+    def run_node(self, node: fx.Node) -> object:
         token = DISPLACED.set(Displaced(self.eager.places[node].site(self.outside), whole=True))
         try:
             return super().run_node(node)

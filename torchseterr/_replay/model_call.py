@@ -1,8 +1,6 @@
 """A model's call as a unit."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 from weakref import ref
 
 import torch
@@ -18,7 +16,7 @@ from .._core.value import Value
 from .._explain.wording import because
 from .._ops.arguments import Args, Kwargs
 from .._policy.settings import Policy
-from .._torch_private import PARAMETERS, unobserved, version
+from .._torch_private import PARAMETERS, Function, unobserved, version
 from .habits import Habits
 from .saved import Attributes, modules_under, state_of
 from .structures import Copy, tensors_inside
@@ -31,7 +29,7 @@ _TINY = 16
 class ModelCall(UnitCall):
     def __init__(
         self,
-        call: Callable[..., Any],
+        call: Function,
         model: Module,
         args: Args,
         kwargs: Kwargs,

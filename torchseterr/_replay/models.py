@@ -29,6 +29,7 @@ from .._policy.settings import Policy
 from .._site.modules import is_in_a_module_call
 from .._site.tracebacks import end_at_the_call
 from .._torch_private import (
+    Function,
     dispatch_mode_count,
     dual_level,
     dynamo_callback,
@@ -62,7 +63,7 @@ _thread = _Thread()
 _habits: dict[int, tuple[Habits, "ref[Module]"]] = {}
 
 
-def checked_call(original: Callable[..., Any]) -> Callable[..., Any]:
+def checked_call(original: Function) -> Function:
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _thread.is_decided or dynamo_callback():
             return original(module, *args, **kwargs)
@@ -76,7 +77,7 @@ def checked_call(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _call(original: Callable[..., Any], module: Module, args: Args, kwargs: Kwargs) -> Any:
+def _call(original: Callable[..., object], module: Module, args: Args, kwargs: Kwargs) -> object:
     policy, run = current(), partial(original, module, *args, **kwargs)
     if not policy.checking or paused.active or COLLECTED.get() is not None:
         return run()
@@ -112,7 +113,7 @@ def _call(original: Callable[..., Any], module: Module, args: Args, kwargs: Kwar
     return returned
 
 
-def _decided(function: Callable[..., Any], *args: Any) -> Any:
+def _decided(function: Callable[..., object], *args: Any) -> object:
     try:
         _thread.is_decided = True
         return function(*args)
@@ -134,7 +135,7 @@ def _habits_of(module: Module) -> Habits:
 
 
 def _call_by_habit(
-    original: Callable[..., Any],
+    original: Callable[..., object],
     module: Module,
     args: Args,
     kwargs: Kwargs,
@@ -142,7 +143,7 @@ def _call_by_habit(
     policy: Policy,
     *,
     is_outermost: bool,
-) -> Any:
+) -> object:
     mode = module.training, torch.is_grad_enabled()
     way = habits.ways.get(mode) if habits.calls % policy.every else None
     habits.calls += 1
@@ -184,7 +185,7 @@ def _call_by_habit(
 
 def _run_as_a_unit(
     call: ModelCall, module: Module, args: Args, kwargs: Kwargs, habits: Habits
-) -> Any:
+) -> object:
     now, first = steps.progress(), next_sequence_number()
     next(MOMENTS)
     for guard in now.guards:

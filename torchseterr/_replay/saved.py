@@ -215,8 +215,8 @@ def own_attributes(module: Module) -> list[object]:
     return [value for name, value in vars(module).items() if name not in _EVERY_MODULES]
 
 
-def _contents_of(values: list[object], depth: int = 3) -> list[tuple[Any, Any]]:
-    found: dict[int, tuple[Any, Any]] = {}
+def _contents_of(values: list[object], depth: int = 3) -> list[tuple[object, object]]:
+    found: dict[int, tuple[object, object]] = {}
     for _ in range(depth):
         below: list[object] = []
         for value in values:
@@ -228,7 +228,7 @@ def _contents_of(values: list[object], depth: int = 3) -> list[tuple[Any, Any]]:
     return list(found.values())
 
 
-def _content(holder: object) -> Any:
+def _content(holder: object) -> object:
     """`None` for what cannot change."""
     if isinstance(holder, dict):
         return dict(dict.items(holder))

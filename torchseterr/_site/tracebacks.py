@@ -43,7 +43,7 @@ def entry_point(function: _F) -> _F:
     """For a function of ours that the program calls, and that can report a fault."""
 
     @wraps(function)
-    def entered(*args: Any, **kwargs: Any) -> Any:
+    def entered(*args: Any, **kwargs: Any) -> object:
         try:
             return function(*args, **kwargs)
         except NumericalError as error:
