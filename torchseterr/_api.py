@@ -239,10 +239,8 @@ def set_default(**settings: Unpack[Settings]) -> None:
 
     Examples
     --------
-    >>> set_default(nan="warn")
-    >>> geterr()["invalid"]
-    'warn'
-    >>> set_default(all="ignore")
+    >>> set_default(all="warn", deferred=True, skip=True)
+    >>> set_default(all="ignore", deferred=False, skip=False)
     """
     change = _change(settings)
     if "allow" in settings:

@@ -55,7 +55,7 @@ def replay(bundle: Bundle) -> Event | None:
                 for r, g in zip(results, call.gradients, strict=True)
                 if g is not None
             ]
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([r for r, _ in pairs], [g for _, g in pairs])
     return next((f.event for f in faults if f.event.category == bundle.event.category), None)
 
 

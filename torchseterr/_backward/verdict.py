@@ -80,7 +80,7 @@ def _categories(run: NodeRun, output: Value, new: Tensor) -> list[tuple[str, Ten
 
 
 def find_underflow(run: NodeRun, output: Value, policy: Policy, site: Site) -> list[Origin]:
-    """object element that underflows is `under`. A gradient that does so whole is `precision` too."""
+    """Any element that underflows is `under`. A gradient that does so whole is `precision` too."""
     output = output.whole or output
     if output.dtype not in FLOATS or not output.raw.numel():
         return []
