@@ -60,7 +60,7 @@ def _checked_command(options: argparse.Namespace) -> list[str]:
         _require_writable(options.report)
     if options.accept:
         options.accept = start_file(options.accept)
-        options.policy = as_text(seeing_every_fault(settings))
+        options.policy = as_text(seeing_every_fault(settings, "warn"))
     return argv
 
 

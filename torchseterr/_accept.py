@@ -11,12 +11,10 @@ from ._event import Event
 _HEADER = "# Faults that are accepted. Read this with allow=@FILE."
 
 
-def seeing_every_fault(settings: dict[str, Any]) -> dict[str, Any]:
-    """To accept them all, the run must get past each one."""
-    return {
-        key: "warn" if value == "raise" else value
-        for key, value in (settings or {"all": "warn"}).items()
-    }
+def seeing_every_fault(settings: dict[str, Any], action: str) -> dict[str, Any]:
+    """To accept them all, the run must get past each one. `action` is what is done instead."""
+    settings = settings or {"all": action}
+    return {key: action if value in ("raise", "warn") else value for key, value in settings.items()}
 
 
 def start_file(path: Path) -> Path:

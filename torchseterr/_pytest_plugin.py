@@ -41,8 +41,9 @@ def pytest_configure(config: pytest.Config) -> None:
             settings["allow"] = [rule.text for rule in compile_rules(settings["allow"])]
     except (ValueError, OSError) as error:
         raise pytest.UsageError(str(error)) from None
+    # A test may have turned warnings into errors, so they are logged.
     config.pluginmanager.register(
-        _Checking(seeing_every_fault(settings) if accept else settings, accept)
+        _Checking(seeing_every_fault(settings, "log") if accept else settings, accept)
     )
 
 
@@ -58,6 +59,12 @@ class _Checking:
         self.sites: list[str] = []
         self.counts: Counter[str] = Counter()
         self.first_test: dict[str, str] = {}
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, None]:
+        if self.accept:  # what a module does at import is checked when the program runs
+            self._start()
+        yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, None]:

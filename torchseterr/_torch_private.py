@@ -1,11 +1,13 @@
 """Every private torch API that we use. If one is missing, checking refuses to start."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, reduce
 from operator import methodcaller
+from types import CellType
 from typing import Any, TypeAlias
 
 import torch
@@ -358,3 +360,13 @@ def is_replica(module: object) -> bool:
 #: Keys of a module's `__dict__`.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def wrapped_step(optimizer_type: type) -> CellType | None:
+    """The variable in which torch's wrapper keeps the class's own `step`."""
+    step = inspect.unwrap(
+        require("step", optimizer_type),
+        stop=lambda each: getattr(each, "__code__", None) is OPTIMIZER_STEP,
+    )
+    is_wrapper = getattr(step, "__code__", None) is OPTIMIZER_STEP
+    return step.__closure__[OPTIMIZER_STEP.co_freevars.index("func")] if is_wrapper else None

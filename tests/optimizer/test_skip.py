@@ -1,5 +1,6 @@
 """`skip`, `bundle` and `Event.step`, and updates under `deferred`."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from support import assert_identical, events, first_event, is_here
 from torch import nn
 
-from torchseterr import NumericalError, errstate, load_bundle
+from torchseterr import NumericalError, errstate, guard, load_bundle
 
 each_timing = pytest.mark.parametrize("deferred", [False, True], ids=["immediate", "deferred"])
 
@@ -91,7 +92,7 @@ def test_a_gradient_that_was_spoiled_unseen_is_named_and_withheld():
     assert [(e.category, e.phase, e.note) for e in found] == [
         ("nan", "optimizer", "the parameter is bias")
     ]
-    assert torch.equal(model.weight, before) and model.weight.grad is None
+    assert torch.equal(model.weight, before) and not model.weight.grad.any()
 
 
 def test_a_compiled_update_is_withheld_too():
@@ -180,3 +181,55 @@ def test_a_function_that_is_called_step_is_no_optimizer():
 def test_bad_settings(settings, words):
     with pytest.raises((TypeError, ValueError), match=words):
         errstate(**settings)
+
+
+class Momentum(torch.optim.Optimizer):
+    """It takes every gradient for granted, and would move on a gradient of zero."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        for p in self.param_groups[0]["params"]:
+            p.data.sub_(p.grad + 1)
+        return loss
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_withheld_step_does_not_run_and_leaves_gradients_of_zero(closure):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = Momentum([weight])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    def evaluate():
+        weight.sqrt().backward()
+        return "the loss"
+
+    with events(skip=True):
+        assert optimizer.step(evaluate) == "the loss" if closure else (evaluate(), optimizer.step())
+        assert (weight.item(), weight.grad.item()) == (0, 0)
+        weight.sum().backward(), optimizer.step()
+    assert weight.item() == -2
+
+
+@pytest.mark.parametrize("how", ["immediate", "deferred", "guard"])
+def test_a_hidden_state_in_a_plain_attribute_is_put_back(how):
+    class Stateful(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x / x + self.hidden)
+            self.hidden = y.detach()
+            return y
+
+    model = Stateful(*(nn.Linear(2, 2) for _ in range(13)))
+    model.hidden, optimizer = torch.zeros(2), torch.optim.SGD(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad(), model(x).sum().backward(), optimizer.step()
+
+    step = guard(model, optimizer, on_fault="skip")(step) if how == "guard" else step
+    with events(skip=True, deferred=how == "deferred") as found, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for index in range(20):
+            step(torch.full((2,), float(index != 3)))
+    assert len(found) == 1 and model.hidden.isfinite().all()

@@ -381,3 +381,25 @@ def test_a_deferred_step_adds_few_waits_and_launches(simulated):
     plain, checked = counts(nullcontext()), counts(errstate(all="raise", deferred=True, skip=True))
     assert checked.waits - plain.waits <= 8
     assert checked.launches <= 1.05 * plain.launches
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_a_hook_on_a_models_output_is_checked_and_runs_once(where):
+    class Hooked(Net):
+        def forward(self, x):
+            y = super().forward(x)
+            return hook(y) if where == "inside" else y
+
+    def hook(y):
+        y.register_hook(lambda grad: grad / divisors[0])
+        return y
+
+    def run():
+        model = Hooked()
+        for divisors[0] in (1.0, 1.0, 1.0, 0.0):
+            y = model(torch.ones(1, 4))
+            (y if where == "inside" else hook(y)).sum().backward()
+        return 0
+
+    divisors = [1.0]
+    assert [(event.category, event.op) for event in both(run)] == [("divide", "torch.Tensor.div")]

@@ -90,7 +90,8 @@ class Pass:
     def stands_aside(self) -> bool:
         """Whether the running node's own calls go unchecked, as a checkpoint's in a unit do."""
         node = private.running_node()
-        if self.is_routine:
+        if self.is_routine or (self.units and node in self.units.entries):
+            # What is neither a recomputation nor a Python node is one of the program's hooks.
             return torch.is_grad_enabled() or isinstance(node, private.PythonNode)
         return node in self.flow.owned
 

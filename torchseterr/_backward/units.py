@@ -41,18 +41,18 @@ class Units:
         fed = {child for node in self.outside - self.leaves for child, _ in node.next_functions}
         self.entries = self._entries(fed | graph.roots, ordered)
 
-    def _entries(self, fed: set[Node], ordered: list[Node]) -> list[Node]:
+    def _entries(self, fed: set[Node], ordered: list[Node]) -> set[Node]:
         """The nodes through which gradients come into the units."""
         for number in {number for span in self.gradients for number in span.feeders}:
             place = bisect_left(ordered, number, key=sequence_number)
             fed.update(
                 node for node in ordered[place : place + 1] if sequence_number(node) == number
             )
-        entries = []
+        entries = set()
         for node in fed & self.owners.keys():
             span, number = self.owners[node], sequence_number(node)
             if any(number == each for each, _ in span.outputs):
-                entries.append(node)
+                entries.add(node)
             elif not _is_cast_of_a_leaf(node):
                 span.demote(False)
         return entries

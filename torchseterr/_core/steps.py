@@ -44,7 +44,7 @@ class Guard(Protocol):
     def include(self, scaler: GradScaler) -> None: ...
     def before_loss_or_sampler(self, operands: list[Tensor]) -> None: ...
     def before_update(
-        self, optimizer: Optimizer, gradients: Callable[[], list[Origin]]
+        self, optimizer: Optimizer, gradients: Callable[[], list[Origin]] | None
     ) -> None: ...
     def after_update(self, optimizer: Optimizer) -> None: ...
 
@@ -57,6 +57,9 @@ class Count:
         self.updates = self.skipped_in_a_row = 0
         #: The last update that was withheld, and the last for which a bundle was written.
         self.last_skipped = self.last_bundled = 0
+        #: While an update is withheld: the parameters, and the gradients that it must not find.
+        self.hidden: list[tuple[Tensor, Tensor]] = []
+        self.is_withheld = False
         #: An update has begun, and has not been counted.
         self.open = False
         #: Under `deferred`: the update in hand, or the one after a fault, is checked in full.

@@ -66,14 +66,17 @@ class Run:
         if not self.ranks:  # which must all stop at the same point
             self._decide()
 
-    def before_update(self, optimizer: Optimizer, gradients: Callable[[], list[Origin]]) -> None:
+    def before_update(
+        self, optimizer: Optimizer, gradients: Callable[[], list[Origin]] | None
+    ) -> None:
+        """`gradients` gives the origins of their bad values. It is `None` if a scaler decides."""
         with unobserved():
             if not self.snapshot.adopt(optimizer):
                 return
         self.updates += id(optimizer) in self._deciding  # the parameters have moved since then
-        self.harm += gradients()
+        self.harm += gradients() if gradients else []
         self._decide()
-        if gradients is not list:  # or else the scaler decides, and may skip
+        if gradients:
             self._deciding.add(id(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> None:

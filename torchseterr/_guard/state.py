@@ -43,7 +43,7 @@ class Snapshot:
         self.streams = Streams(devices_in_use())
         self.modules = [module for model in state.models for module in modules_under(model)]
         self.modes = [module.training for module in self.modules]
-        self.buffers = Buffers(self.modules, lambda *_: True)
+        self.buffers = Buffers(self.modules, lambda *_: True, attributes=True)
         #: By id: each one, its settings, and whether it had any state.
         self.optimizers: dict[int, tuple[Optimizer, list[dict[str, Any]], bool]] = {}
         self.undo: list[Callable[[], object]] = []

@@ -1,16 +1,18 @@
-"""Under `deferred`, the update of an optimizer that is not torch's own is one call too.
+"""Optimizers that are not torch's own, and have no functional form.
 
-Its `step` cannot be wrapped, because a scheduler keeps the function that it first saw. So the mode
-stays on, and lets the calls pass for as long as that `step` is on the stack.
+Under `deferred`, such an update is one call too: the mode stays on, and lets the calls pass for as
+long as its `step` is on the stack. Under `skip`, a withheld `step` does not run at all.
 """
 
 import sys
 import traceback
 from collections.abc import Callable
+from functools import wraps
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .._core import steps
@@ -22,7 +24,7 @@ from .._ops.arguments import Args, Kwargs
 from .._ops.table import Kind, Op
 from .._policy.settings import Policy
 from .._site.site import here
-from .._torch_private import OPTIMIZER_STEP, unobserved
+from .._torch_private import OPTIMIZER_STEP, unobserved, wrapped_step
 from .verdict import Update, judge_update, name_of_step
 
 
@@ -101,3 +103,34 @@ def note_foreign_sizes(optimizer: Optimizer) -> None:
         with unobserved():
             count, parameters = steps.count_of(optimizer), trained_by(optimizer)
             count.history.add(count.updates + 1, parameters, bounds(parameters))
+
+
+class Withheld(BaseException):
+    """Ends a `step` after its closure. It carries the closure's result."""
+
+
+def make_withholdable(optimizer: Optimizer) -> bool:
+    """torch's optimizers pass over a missing gradient, but another may fail or move all the same.
+
+    A scheduler keeps the `step` that it first saw, so ours goes inside torch's wrapper, and stays.
+    """
+    cell = wrapped_step(type(optimizer)) if is_foreign(optimizer) else None
+    if cell is None or getattr(cell.cell_contents, "is_withholdable", False):
+        return cell is not None
+    original = cell.cell_contents
+
+    @wraps(original)
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
+        if is_dynamo_compiling():
+            return original(optimizer, *args, **kwargs)
+        try:
+            return (
+                None
+                if steps.count_of(optimizer).is_withheld
+                else original(optimizer, *args, **kwargs)
+            )
+        except Withheld as withheld:
+            return withheld.args[0]
+
+    vars(step)["is_withholdable"], cell.cell_contents = True, step
+    return True

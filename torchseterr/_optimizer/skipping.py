@@ -3,16 +3,19 @@
 import logging
 from functools import cache, partial
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .._actions import act, contained, report
 from .._core import holds, marks, steps
 from .._core.births import Details, arrived_as, event_at, located, originate
-from .._core.origins import RECEIVED, SENTINEL, Origin, Until
-from .._core.steps import Progress, on_any_rank, ranks_that_train, trained_by
+from .._core.contents import contents
+from .._core.origins import KNOWN, NOTED, RECEIVED, SENTINEL, Origin, Until
+from .._core.steps import Count, on_any_rank, ranks_that_train, trained_by
 from .._core.value import Value
-from .._explain.arrivals import explain_bad_operand, explain_received
+from .._event import Event
+from .._explain.arrivals import explain_bad_operand
 from .._policy.settings import Policy
 from .._site.modules import owner_of_parameter
 from .._site.site import Site, here
@@ -22,45 +25,69 @@ from .verdict import name_of_step
 MAX_SKIPS_IN_A_ROW = 10
 
 
-def decide(optimizer: Optimizer, policy: Policy, *, scaler_skips: bool = False) -> None:
+def decide(optimizer: Optimizer, policy: Policy, *, scaler_skips: bool = False) -> bool:
+    """Whether the update is withheld."""
     if not (policy.skip or policy.guarded):
-        return
+        return False
     now = steps.progress()
     # A fused optimizer is lent the scaler's verdict, and skips a routine overflow by itself.
     scaler_decides = scaler_skips or getattr(optimizer, "found_inf", None) is not None
-    gradients = list if scaler_decides else cache(partial(_origins_in_gradients, optimizer, policy))
+    gradients = None if scaler_decides else cache(partial(_origins_in_gradients, optimizer, policy))
     for guard in now.guards[:]:
         guard.before_update(optimizer, gradients)
-    if policy.skip and not now.guards:
-        _skip_if_spoiled(optimizer, now, gradients(), routine=scaler_decides)
-
-
-def _skip_if_spoiled(
-    optimizer: Optimizer, now: Progress, in_gradients: list[Origin], *, routine: bool
-) -> None:
-    parameters, count = trained_by(optimizer), steps.count_of(optimizer)
-    spoiled = is_here = bool(in_gradients) or any(origin.is_reported for origin in now.harm)
+    if now.guards or not policy.skip:
+        return False
+    is_here = bool(gradients and gradients()) or any(origin.is_reported for origin in now.harm)
+    spoiled, parameters, count = is_here, trained_by(optimizer), steps.count_of(optimizer)
     if groups := ranks_that_train(now.wrappers, parameters):
-        (spoiled,) = on_any_rank(groups, parameters[0].device, spoiled)
+        (spoiled,) = on_any_rank(groups, parameters[0].device, is_here)
     if not spoiled:
-        count.skipped_in_a_row *= routine
-        return
+        count.skipped_in_a_row = count.skipped_in_a_row if scaler_decides else 0
+        return False
+    now.harm.append(KNOWN[NOTED])  # for the optimizers that this one steps, and those after it
+    _clear_gradients(parameters, count, hide=not scaler_skips)
+    if count.last_skipped != count.updates + 1:  # or else a closure has been evaluated again
+        _announce_skip(optimizer, now.last_event if is_here else None)
+    return True
+
+
+def _clear_gradients(parameters: list[Tensor], count: Count, *, hide: bool) -> None:
+    """They become zeros, since the loop may read them. With `hide`, the update finds none."""
+    with unobserved(), torch.no_grad():
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                gradient.zero_()
+                if (values := contents(gradient)) is not None:
+                    marks.write(values, {})
+                    marks.blanket([values], None)
+                if hide:
+                    count.hidden.append((parameter, gradient))
+                    parameter.grad = None
+
+
+def show_gradients(count: Count) -> None:
     with no_torch_function():
-        for parameter in parameters:  # an optimizer passes over a parameter that has no gradient
-            parameter.grad = None
-    if count.last_skipped == (step := count.updates + 1):  # a closure is evaluated again
-        return
-    count.last_skipped, count.skipped_in_a_row = step, count.skipped_in_a_row + 1
+        while count.hidden:
+            parameter, gradient = count.hidden.pop()
+            parameter.grad = gradient
+
+
+def _announce_skip(optimizer: Optimizer, event: Event | None) -> None:
+    count, now = steps.count_of(optimizer), steps.progress()
+    count.last_skipped, count.skipped_in_a_row = count.updates + 1, count.skipped_in_a_row + 1
     if count.skipped_in_a_row > MAX_SKIPS_IN_A_ROW:
-        details: Details = {"op": name_of_step(optimizer), "phase": "optimizer"}
-        event = (is_here and now.last_event) or event_at(
-            here(), "nan", details | ({} if is_here else explain_received())
+        event = event or event_at(
+            here(), "nan", {"op": name_of_step(optimizer), "phase": "optimizer"}
         )
-        act(
-            "raise",
-            event.with_notes(f"the {MAX_SKIPS_IN_A_ROW} updates before this one were all skipped"),
+        notes = (
+            f"the {MAX_SKIPS_IN_A_ROW} updates before this one were all skipped",
+            "look for a bad value that outlives its step, as in a parameter or a hidden state",
         )
-    logging.getLogger("torchseterr").warning("torchseterr: update %s is skipped", f"{step:,}")
+        act("raise", event.with_notes(*notes))
+    if not now.updated or (last := now.last()) is None or last.last_skipped != count.last_skipped:
+        logging.getLogger("torchseterr").warning(
+            "torchseterr: update %s is skipped", f"{count.last_skipped:,}"
+        )
 
 
 def _origins_in_gradients(optimizer: Optimizer, policy: Policy) -> list[Origin]:

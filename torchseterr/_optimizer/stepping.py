@@ -20,12 +20,14 @@ from .._policy.scopes import current
 from .._site.tracebacks import entry_point
 from .._torch_private import keep_from_dynamo, never_compiled, no_torch_function, version
 from .foreign import (
+    Withheld,
     begin_foreign_update,
     check_foreign_update,
     end_foreign_update,
+    make_withholdable,
     note_foreign_sizes,
 )
-from .skipping import decide
+from .skipping import decide, show_gradients
 
 
 @cache
@@ -56,14 +58,16 @@ def _hook(function: Callable[[Optimizer, Any, Any], Any]) -> Callable[[Optimizer
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     policy, count = current(), steps.count_of(optimizer)
     steps.begin_update(optimizer)
+    count.is_withheld = False
     if paused.active or not (policy.skip or policy.guarded or policy.deferred):
         return None
     if policy.deferred:
         is_due = not count.updates % policy.every or count.state != _fingerprint(optimizer)
         count.in_full, count.is_suspect = is_due or count.is_suspect, False
+    can_be_cut_short = policy.skip and make_withholdable(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        decide(optimizer, policy)
+        count.is_withheld = decide(optimizer, policy)
         begin_foreign_update(optimizer, count, policy)
         return None
 
@@ -71,7 +75,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     def evaluate_and_decide(*args: Any, **kwargs: Any) -> object:
         end_foreign_update()
         loss = closure(*args, **kwargs)
-        decide(optimizer, policy)
+        if decide(optimizer, policy) and can_be_cut_short:
+            raise Withheld(loss)
         begin_foreign_update(optimizer, count, policy)
         return loss
 
@@ -82,6 +87,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     try:
+        show_gradients(steps.count_of(optimizer))
         for guard in steps.progress().guards:
             guard.after_update(optimizer)
         with contained("an optimizer's update"):

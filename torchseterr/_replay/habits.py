@@ -18,7 +18,8 @@ from .._core.screens import non_finite
 from .._core.streams import Streams
 from .._ops.arguments import Args, Kwargs
 from .._ops.limits import is_inexact
-from .._torch_private import version
+from .._policy.settings import Policy
+from .._torch_private import has_tensor_hooks, version
 from .saved import SMALL_STATE, Buffers, Deep, modules_under, state_of
 from .structures import Copy, tensors_inside
 from .watch import Watch
@@ -59,7 +60,7 @@ class Habits:
     def is_stateful(self, module: Module) -> bool:
         return id(module) in self.stateful
 
-    def keep_buffers(self, modules: list[Module]) -> Buffers:
+    def keep_buffers(self, modules: list[Module], policy: Policy) -> Buffers:
         """Those that calls are known to write to, and in training all small ones."""
         written = self.written
 
@@ -68,7 +69,7 @@ class Habits:
                 bool(written) and storage_of(tensor) in written
             )
 
-        buffers = Buffers(modules, wanted)
+        buffers = Buffers(modules, wanted, attributes=policy.skip and torch.is_grad_enabled())
         if written:
             others = (
                 t
@@ -127,6 +128,7 @@ class Trial:
             t.grad_fn and self.kept.get(storage_of(t)) is not t
             for t in state_of(self.model, (), {})
         )
+        stashes = stashes or any(map(has_tensor_hooks, outputs))  # which a replay would run twice
         is_unwieldy = self.inputs.has_iterator or len(self.inputs.copies) > 8 * watch.calls
         unfit = watch.is_unfit or overwrites or stashes or is_unwieldy or not outputs
         return Way.BY_CHILDREN if unfit else Way.AS_A_UNIT

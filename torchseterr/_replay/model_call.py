@@ -44,7 +44,7 @@ class ModelCall(UnitCall):
         self.attributes = Attributes(
             modules, habits.is_stateful if habits.stateful else None, tables=torch.is_grad_enabled()
         )
-        self.buffers = habits.keep_buffers(modules)
+        self.buffers = habits.keep_buffers(modules, policy)
         saved = self.buffers.saved
         if inputs.in_objects:
             saved.add(each for each in inputs.in_objects if each.numel() <= _TINY)

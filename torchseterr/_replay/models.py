@@ -167,7 +167,7 @@ def _call_by_habit(
     run, buffers, trial = partial(original, module, *args, **kwargs), None, None
     with contained("a model's state"), unobserved():
         if policy.skip and is_outermost:
-            buffers = habits.keep_buffers(modules_under(module))
+            buffers = habits.keep_buffers(modules_under(module), policy)
         if way is None:
             trial = Trial(module, args, kwargs, habits, buffers)
     if trial:

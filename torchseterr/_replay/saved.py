@@ -115,7 +115,14 @@ def modules_under(root: Module) -> list[Module]:
 class Buffers:
     """Some modules' buffers as they were, whether a call then writes to them or replaces them."""
 
-    def __init__(self, modules: Iterable[Module], wanted: Callable[[Module, Tensor], bool]) -> None:
+    def __init__(
+        self,
+        modules: Iterable[Module],
+        wanted: Callable[[Module, Tensor], bool],
+        *,
+        attributes: bool = False,
+    ) -> None:
+        """`attributes`: also tensors in plain attributes, such as a hidden state, if replaced."""
         #: By the id of the tensor: the table that holds it, and its name there.
         self.homes: dict[int, tuple[dict[str, Tensor | None], str, Tensor]] = {}
         kept = []
@@ -126,6 +133,9 @@ class Buffers:
                         self.homes[id(tensor)] = table, name, tensor
                         if not is_lazy(tensor) and wanted(module, tensor):
                             kept.append(tensor)
+            for name in (own := vars(module)).keys() - _EVERY_MODULES if attributes else ():
+                if isinstance(own[name], Tensor):
+                    self.homes.setdefault(id(own[name]), (own, name, own[name]))
         self.saved = SavedTensors(kept)
 
     def current(self, tensor: Tensor) -> Tensor | None:

@@ -33,6 +33,9 @@ def function_at(filename: str, lineno: int) -> str:
     """The qualified name of the function around a line, such as `Block.forward`."""
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
     names = [node.name for node in _around(filename, lineno) if isinstance(node, definitions)]
+    for node in _around(filename, lineno)[-1:]:
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda):
+            names += [each.id for each in node.targets[:1] if isinstance(each, ast.Name)]
     return ".".join(names) or "<module>"
 
 
