@@ -133,9 +133,10 @@ def test_a_faulty_program_inside_a_model_gets_the_same_event(fault):
     assert found[1] == found[0]
 
 
-def test_a_healthy_call_runs_once_with_no_mode(device):
-    model = Net()
-    with errstate(all="raise", deferred=True, every=4):
+@pytest.mark.parametrize("long_run", [False, True])
+def test_a_healthy_call_runs_once_with_no_mode(long_run, tmp_path, device):
+    model, bundle = Net(), tmp_path if long_run else None
+    with errstate(all="raise", deferred=True, every=4, skip=long_run, bundle=bundle):
         train(model, [1.0] * 6)
     assert model.outside.checked == [True, False, False, False, True, False]
 

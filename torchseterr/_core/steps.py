@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -93,7 +94,7 @@ class Progress:
         #: An optimizer has come to an update since the last backward pass or model call.
         self.updated = False
         #: Puts back the buffers that a checkpoint's recomputation will spoil a second time.
-        self.after_backward: list[Callable[[], None]] = []
+        self.after_backward: deque[Callable[[], None]] = deque(maxlen=_MAX_HARM)
         self.last_event: Event | None = None
         #: The DDP and FSDP wrappers that have been called.
         self.wrappers: WeakSet[Module] = WeakSet()
@@ -109,11 +110,13 @@ class Progress:
     def resume(self) -> None:
         """Work after an update belongs to the next step, which starts unharmed."""
         if self.updated:
-            self.harm, self.after_backward, self.updated = [], [], False
+            self.harm, self.updated = [], False
+            self.after_backward.clear()
 
     def end(self) -> None:
         """This thread's checking has ended, and what it checks next may be another program."""
-        self.harm, self.after_backward, self.has_seen_one = [], [], False
+        self.harm, self.has_seen_one = [], False
+        self.after_backward.clear()
         self.batch = self.last_event = None
 
     def add_harm(self, origins: Sequence[Origin]) -> None:

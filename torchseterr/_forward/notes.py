@@ -99,9 +99,9 @@ def keep_gradients(kept: Reproduction, results: list[Tensor]) -> Callable[[], Re
     """Returns how to get the whole call, while its backward is running."""
     count = len(results)
 
-    def remember(position: int, gradient: Tensor) -> None:
+    def remember(position: int, slot: int, arriving: Sequence[Tensor | None]) -> None:
         gradients = _Latest.gradients if _Latest.call is kept else [None] * count
-        gradients[position] = gradient
+        gradients[position] = arriving[slot]
         _Latest.call, _Latest.gradients = kept, gradients
 
     def reproduce() -> Reproduction | None:
@@ -118,5 +118,5 @@ def keep_gradients(kept: Reproduction, results: list[Tensor]) -> Callable[[], Re
 
     for position, tensor in enumerate(results):
         if tensor.grad_fn:
-            tensor.register_hook(partial(remember, position))
+            tensor.grad_fn.register_prehook(partial(remember, position, tensor.output_nr))
     return reproduce

@@ -62,14 +62,14 @@ class Habits:
 
     def keep_buffers(self, modules: list[Module], policy: Policy) -> Buffers:
         """Those that calls are known to write to, and in training all small ones."""
-        written = self.written
+        written, is_trained = self.written, self.has_parameters and torch.is_grad_enabled()
 
         def wanted(module: Module, tensor: Tensor) -> bool:
             return (module.training and tensor.numel() <= SMALL_STATE) or (
                 bool(written) and storage_of(tensor) in written
             )
 
-        buffers = Buffers(modules, wanted, attributes=policy.skip and torch.is_grad_enabled())
+        buffers = Buffers(modules, wanted, attributes=is_trained and policy.skip)
         if written:
             others = (
                 t

@@ -224,7 +224,9 @@ def _run_as_a_unit(
             faults = call.judge_forward(results, bad + spoiled)
             if call.policy.skip:
                 with unobserved():
-                    _put_back_if_spoiled(call.buffers, spoiled)
+                    _put_back_if_spoiled(
+                        call.buffers, spoiled, raised=any(f.action == "raise" for f in faults)
+                    )
             report(faults)
     return returned
 
@@ -240,15 +242,14 @@ def _keeps_too_much(call: ModelCall, args: Args, kwargs: Kwargs) -> bool:
     return sum(sizes.values()) > allowance
 
 
-def _put_back_if_spoiled(buffers: Buffers, spoiled: list[Tensor]) -> None:
+def _put_back_if_spoiled(buffers: Buffers, spoiled: list[Tensor], *, raised: bool = False) -> None:
+    """`raised`: a fault is being raised, and leaves no marks. Any other NaN may be meant."""
     origins = marks.origins_on(spoiled)
-    # With no mark on them, their fault has been raised.
-    if spoiled and (not origins or any(origin.is_reported for origin in origins)):
+    if spoiled and (raised or any(origin.is_reported for origin in origins)):
         steps.progress().add_harm([KNOWN[NOTED]])
         due = holds.release(origins)
         buffers.restore()
-        if torch.is_grad_enabled():
-            steps.progress().after_backward[:] = [buffers.restore]
+        steps.progress().after_backward.append(buffers.restore)
         report(due)
 
 
