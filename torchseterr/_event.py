@@ -209,14 +209,9 @@ def cell_name(filename: str) -> str | None:
 
 
 def number(value: complex) -> str:
-    """A value as reports show it: to three figures, unless that would round a whole number."""
-    if (
-        isinstance(value, float)
-        and value.is_integer()
-        and abs(value) < 1e6
-        and float(f"{value:.3g}") != value
-    ):
-        value = int(value)
+    """As reports show it: integers and thousands in full, and all else to three figures."""
+    if isinstance(value, float) and 1e3 <= abs(value) < 1e6 and float(f"{value:.3g}") != value:
+        value = round(value)
     return f"{value:,}" if isinstance(value, int) else f"{value + 0.0:.3g}"  # and -0 as 0
 
 

@@ -296,12 +296,19 @@ def collectives_so_far(tensor: Tensor) -> int | None:
         return None
 
 
-def collectives_are_put_off() -> bool:
-    """Whether a collective returns unwritten: it is being coalesced, or the backend is `fake`."""
-    c10d = torch.distributed.distributed_c10d
-    return bool(c10d._world.pg_coalesce_state) or (
-        c10d.is_initialized() and c10d.get_backend() == "fake"
+def has_fake_peers() -> bool:
+    """Whether collectives are only simulated, so that what they give is never written."""
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_backend() == "fake"
     )
+
+
+def collectives_are_put_off() -> bool:
+    """Whether a collective returns before it has written, as when it is being coalesced."""
+    return bool(torch.distributed.distributed_c10d._world.pg_coalesce_state) or has_fake_peers()
 
 
 def thread_target(thread: threading.Thread) -> object:

@@ -61,7 +61,9 @@ def contents(tensor: Tensor) -> Tensor | None:
 
 
 def _subclass_contents(tensor: Tensor) -> Tensor | None:
-    if private.is_in_flight(tensor):
+    if private.is_in_flight(tensor) or (
+        hasattr(tensor, "device_mesh") and private.has_fake_peers()
+    ):
         return None
     if isinstance(tensor, torch.masked.MaskedTensor):
         data, mask = (contents(part) for part in private.masked_parts(tensor))

@@ -19,6 +19,7 @@ _GROWN = 10
 @dataclass
 class _Row:
     entry: ModuleRange
+    peak: float
     #: Each bucket's number, peak, class and height.
     cells: list[tuple[int, float, str, float]]
     bar: float
@@ -48,16 +49,13 @@ def render(tally: Tally, ranges: Ranges | None) -> str:
     def position(value: float) -> float:
         return round(_BAR_WIDTH * min(1, math.log10(max(value, 1)) / decades), 1)
 
-    rows = [
-        _Row(
-            entry,
-            _cells(entry),
-            max(1, position(entry.peak)),
-            _grade(entry.peak),
-            entry.limit / entry.peak if entry.peak else math.inf,
-        )
-        for entry in entries
-    ]
+    def row(entry: ModuleRange) -> _Row:
+        # A layer that was flat until a NaN reached it is not to blame.
+        peak = entry.peak if entry.leaves_float16 else max(entry.healthy_peaks, default=entry.peak)
+        headroom = entry.limit / peak if peak else math.inf
+        return _Row(entry, peak, _cells(entry), max(1, position(peak)), _grade(peak), headroom)
+
+    rows = list(map(row, entries))
     first = tally.events[0] if tally.events else None
     by_module: dict[str, int] = {}
     for site in tally.sites.values():

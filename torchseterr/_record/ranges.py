@@ -47,13 +47,20 @@ class ModuleRange:
         return self.peaks[max(self.peaks)]
 
     @property
-    def growth(self) -> float:
-        """The highest peak before any NaN or inf, over the usual one in the run's first quarter."""
-        finite = list(
+    def healthy_peaks(self) -> list[float]:
+        """Those before the first NaN or infinity, after which every module has one."""
+        return list(
             itertools.takewhile(math.isfinite, map(self.peaks.__getitem__, sorted(self.peaks)))
         )
-        usual = statistics.median(finite[: 1 + len(finite) // 4]) if finite else 0
-        return max(finite[len(finite) // 4 :]) / max(usual, 1) if len(finite) > 3 else 1.0
+
+    @property
+    def growth(self) -> float:
+        """The highest of the healthy peaks, over the usual one in their first quarter."""
+        if len(peaks := self.healthy_peaks) < 4:
+            return 1.0
+        return max(peaks[len(peaks) // 4 :]) / max(
+            statistics.median(peaks[: 1 + len(peaks) // 4]), 1
+        )
 
 
 class Ranges:
@@ -78,6 +85,8 @@ class Ranges:
         if op.kind is not Kind.ARITHMETIC and not any(
             isinstance(each, Parameter) for each in operands
         ):
+            return
+        if not op.writes and any(each is floats[0] for each in operands):  # as dropout in eval
             return
         entry, peak = self._entry(chain, floats[0].dtype), max(map(_largest, floats))
         if peak > HALF_MAX and not entry.leaves_float16:
