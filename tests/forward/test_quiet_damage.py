@@ -94,6 +94,8 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_damage_that_leaves_no_nan_is_named(name):
     program, category, words = FAULTS[name]
+    if name == "bound in place" and program().tolist() == [3, 250]:
+        pytest.skip("this torch does not wrap the bound")
     event = first_event(program)
     assert (event.category, event.filename) == (category, __file__)
     assert words is None or words in event.why

@@ -125,3 +125,17 @@ def test_a_loss_over_no_labels_is_reported_as_the_model_returns():
     model, batch = gpt2()
     with errstate(all="raise"), pytest.raises(NumericalError, match="every target is ignore_index"):
         model(**batch, labels=torch.full_like(batch.input_ids, -100))
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "distilgpt2"])
+def test_healthy_half_precision_is_silent_under_precision(name):
+    with errstate(precision="raise"):
+        model, batch = gpt2() if name == "distilgpt2" else t5(name)
+        batch.setdefault("labels", batch.input_ids)
+        for dtype in (torch.float16, torch.bfloat16):
+            with torch.autocast("cpu", dtype):
+                loss = model(**batch).loss
+            scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=dtype is torch.float16)
+            scaler.scale(loss).backward()
+        with torch.no_grad():
+            assert model.bfloat16()(**batch).loss.isfinite()

@@ -68,6 +68,8 @@ class Delivery:
         # DDP's reducer rewrites the gradients after every hook has run.
         if backward.is_routine or is_distributed() or private.compiled_autograd_is_on():
             self.screens_all = not backward.outer
+        if not (self.screens_all or backward.unwatched):
+            return
         with private.unobserved():
             for node in self._screened_leaves():
                 if (grad := node.variable.grad) is not None:

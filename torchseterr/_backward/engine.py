@@ -61,9 +61,10 @@ def checked_engine(original: Function) -> Function:
             raise
         finally:
             try:
-                backward.leave()
-            finally:
                 _end(backward, delivery, keeps_graph=keeps_graph)
+            except BaseException:  # an interrupt
+                backward.leave()
+                raise
 
     keep_from_dynamo(run_backward)
     return run_backward
@@ -97,7 +98,7 @@ def _look_at_losses(backward: Pass, roots: Sequence[object]) -> None:
 
 
 def _end(backward: Pass, delivery: Delivery, *, keeps_graph: bool) -> None:
-    backward.leave()  # again, in case an interrupt has cut it short
+    backward.leave()
     backward.hook_all = None
     while backward.handles:
         backward.handles.pop().remove()

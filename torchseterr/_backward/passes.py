@@ -79,7 +79,8 @@ class Pass:
         return Checker(self, self._detour)
 
     def leave(self) -> None:
-        _set_all(self._outside)
+        if self._outside:
+            _set_all(self._outside)
         self.scope.policy, self._outside = scopes.OFF, []
 
     def _detour(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:

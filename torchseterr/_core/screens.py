@@ -72,7 +72,7 @@ def magnitude(tensor: Tensor) -> float:
 
 def magnitudes(tensors: Sequence[Tensor]) -> list[float]:
     """The `magnitude` of each, with one wait for a device."""
-    if len(tensors) < 2 or all(map(_is_on_host, tensors)):
+    if len(tensors) < 2 or (tensors[0].is_cpu and tensors[-1].is_cpu):
         return list(map(magnitude, tensors))
     with unobserved():
         found = [

@@ -65,6 +65,8 @@ class Count:
         self.open = False
         #: Under `deferred`: the update in hand, or the one after a fault, is checked in full.
         self.in_full = self.is_suspect = False
+        #: Its updates are worth sparing a screen.
+        self.is_large = False
         #: A fingerprint of the optimizer's state as the last update left it.
         self.state: object = None
         #: With several optimizers: the one that stepped after this one last time.
@@ -204,15 +206,16 @@ def count_of(optimizer: Optimizer) -> Count:
     return count
 
 
-def begin_update(optimizer: Optimizer) -> None:
+def begin_update(optimizer: Optimizer) -> Count:
     count, now = count_of(optimizer), progress()
     count.open, now.upcoming, now.begun = True, ref(count), now.begun + 1
     if last := now.last():
         last.follower = now.upcoming
+    return count
 
 
-def end_update(optimizer: Optimizer) -> None:
-    count, now = count_of(optimizer), progress()
+def end_update(count: Count) -> None:
+    now = progress()
     if count.open:  # a subclass's `step` ends the same update again
         count.open, count.updates = False, count.updates + 1
         now.updated = True

@@ -154,9 +154,8 @@ class FullCheck:
             self.collectives = private.collectives_so_far(args[0])
         due = self._meet_unwritten() if UNWRITTEN else []
         due += self._meet_marks() if marks.MARKED and touches_marks(args, kwargs) else []
-        self.hides_a_fault = not (self.unwritten or self.blanket) and hides_a_fault(
-            op, args, kwargs
-        )
+        if op.can_hide and not (self.unwritten or self.blanket):
+            self.hides_a_fault = hides_a_fault(op, args, kwargs, written)
         if written:
             for guard in steps.progress().guards if policy.guarded else ():
                 guard.written.update(map(storage_of, written))

@@ -14,18 +14,18 @@ from .._actions import contained, paused, report
 from .._core import unwritten
 from .._core.births import Details, located, originate
 from .._core.call import Call, Verdict, pick
-from .._core.contents import storage_of, widen
+from .._core.contents import PLAIN, is_ordinary, storage_of, widen
 from .._core.glance import glance
 from .._core.holds import release
 from .._core.microscope import could_overflow
 from .._core.origins import Fault, Origin, Until
 from .._core.parts import some
-from .._core.screens import extremes, magnitudes, non_finite
+from .._core.screens import extremes, magnitudes, non_finite, total_of
 from .._core.unwritten import Unwritten
 from .._core.value import Value
 from .._explain.wording import because
 from .._ops import rows
-from .._ops.arguments import Args, Kwargs, operands_of, written_by
+from .._ops.arguments import Args, Kwargs, operands_of
 from .._ops.limits import FLOATS, INTEGERS, limits, more_range_than
 from .._ops.table import Op
 from .._policy.scopes import current
@@ -33,7 +33,13 @@ from .._policy.settings import Policy
 from .._site.modules import is_in_a_module_call, without_wrappers
 from .._site.site import here
 from .._site.tracebacks import entry_point
-from .._torch_private import Function, unobserved
+from .._torch_private import (
+    Function,
+    dispatch_mode_count,
+    is_jit_tracing,
+    no_torch_function,
+    unobserved,
+)
 
 
 def has_unfit_number(args: Args, kwargs: Kwargs) -> bool:
@@ -47,22 +53,37 @@ def has_unfit_number(args: Args, kwargs: Kwargs) -> bool:
     return False
 
 
-def hides_a_fault(op: Op, args: Args, kwargs: Kwargs) -> bool:
+def may_hide_a_fault(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """For the mode's short path. When in doubt it says yes, and the long path asks again."""
+    if op.against_a_number:
+        return has_unfit_number(args, kwargs)
+    if (
+        op.variable
+        or not args
+        or type(args[0]) not in PLAIN
+        or is_jit_tracing()
+        or dispatch_mode_count()
+    ):
+        return True
+    try:
+        with no_torch_function():
+            return hides_a_fault(op, args, kwargs, [])
+    except Exception:
+        return True
+
+
+def hides_a_fault(op: Op, args: Args, kwargs: Kwargs, written: list[Tensor]) -> bool:
     """The screen for these. A wrong yes costs only time."""
     if op.against_a_number:
         return has_unfit_number(args, kwargs)
-    if op.key not in rows.RANKING and op.key not in rows.NORMALISATIONS:
-        return False
+    if op.foreach or (written and op.key in rows.RUNNING_STATISTICS):
+        return False  # an overflow would show in the running variance
     operands = [each for each in operands_of(args, kwargs) if each.dtype in FLOATS]
     if op.key in rows.RANKING:
-        return any(not glance(t) < math.inf and math.isnan(extremes(t)[1]) for t in operands[:1])
+        return any(map(_may_hold_nan, operands[:1]))
     is_wide = rows.NORMALISATIONS[op.key]
-    if (
-        is_wide
-        and op.key in rows.RUNNING_STATISTICS
-        and (written_by(op, args, kwargs) or len(operands) > 3)
-    ):
-        return False  # it either uses the running variance, or shows an overflow in it
+    if op.key in rows.RUNNING_STATISTICS and len(operands) > 3:
+        return False  # it takes the running variance, and adds up no squares
     operands = [
         t for t in operands[: 1 if is_wide else 2] if not (is_wide and t.dtype is torch.float16)
     ]
@@ -71,6 +92,13 @@ def hides_a_fault(op: Op, args: Args, kwargs: Kwargs) -> bool:
         if size * size * terms >= limits(tensor.dtype)[1] / 4 and size < math.inf:
             return True
     return False
+
+
+def _may_hold_nan(tensor: Tensor) -> bool:
+    """Scores often hold a mask, which a sum leaves infinite."""
+    if glance(tensor) < math.inf:
+        return False
+    return math.isnan(total_of(tensor).item() if is_ordinary(tensor) else extremes(tensor)[1])
 
 
 def judge_hidden(call: Call, result: Value, verdict: Verdict) -> None:

@@ -37,7 +37,7 @@ from .._torch_private import (
     set_function_modes,
 )
 from .full_check import call_in_full, conclude, touches_marks
-from .hidden import has_unfit_number
+from .hidden import may_hide_a_fault
 from .notes import leave_note
 from .screen import screen_one
 
@@ -86,7 +86,7 @@ class Checker(TorchFunctionMode):
                 return self.detour(op, args, kwargs or _NONE, proceed)
             if not policy.ordinary or ((MARKED or UNWRITTEN) and touches_marks(args, kwargs)):
                 return call_in_full(op, args, kwargs or _NONE, self.backward)
-            if op.against_a_number and has_unfit_number(args, kwargs or _NONE):
+            if op.can_hide and may_hide_a_fault(op, args, kwargs or _NONE):
                 return call_in_full(op, args, kwargs or _NONE, self.backward)
             if op.idle:
                 return func(*args, **kwargs) if kwargs else func(*args)

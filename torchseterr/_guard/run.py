@@ -50,8 +50,7 @@ class Run:
         """The updates that the step has not come to."""
         for key, (optimizer, _, _) in self.snapshot.optimizers.items():
             if key not in self._updated:
-                steps.begin_update(optimizer)
-                steps.end_update(optimizer)
+                steps.end_update(steps.begin_update(optimizer))
 
     def include(self, scaler: GradScaler) -> None:
         with unobserved():

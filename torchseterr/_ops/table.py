@@ -67,18 +67,22 @@ class Op:
 
     #: It may turn a Python number into its integer tensor's dtype.
     against_a_number: bool = field(init=False)
+    #: It can have a fault that only its operands give away.
+    can_hide: bool = field(init=False)
 
     def __post_init__(self) -> None:
         kind, key = self.kind, self.key
         idle = kind in (Kind.INERT, Kind.FRESH, Kind.VIEW, Kind.TEST, Kind.READ)
         idle = idle or (kind is Kind.BACKWARD and key == "backward")  # the engine's patch sees it
         plain = kind in (Kind.MOVE, Kind.PICK, Kind.FILL, Kind.CAST, Kind.ARITHMETIC)
-        looks_at_operand = key in rows.NORMALISATIONS or key in rows.RANKING
         facts = {
             "inert": kind is Kind.INERT and key not in rows.EXPOSING,
+            "can_hide": any(
+                key in row for row in (rows.NORMALISATIONS, rows.RANKING, rows.AGAINST_A_NUMBER)
+            ),
             "against_a_number": key in rows.AGAINST_A_NUMBER and not self.foreach,
             "idle": idle and not self.foreach,
-            "special": not plain or self.foreach or bool(self.writes) or looks_at_operand,
+            "special": not plain or self.foreach or bool(self.writes),
             "only_copies": kind in (Kind.MOVE, Kind.PICK) and key not in rows.JOINS,
             "joins": key in rows.JOINS,
             "converts": kind is Kind.CAST and rows.CASTS[key] == (0, "input") and self.repeatable,

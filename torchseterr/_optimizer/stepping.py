@@ -56,13 +56,14 @@ def _hook(function: Callable[[Optimizer, Any, Any], Any]) -> Callable[[Optimizer
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    policy, count = current(), steps.count_of(optimizer)
-    steps.begin_update(optimizer)
+    policy, count = current(), steps.begin_update(optimizer)
     count.is_withheld = False
     if paused.active or not (policy.skip or policy.guarded or policy.deferred):
         return None
     if policy.deferred:
-        is_due = not count.updates % policy.every or count.state != _fingerprint(optimizer)
+        is_due = not count.updates % policy.every or (
+            count.is_large and count.state != _fingerprint(optimizer)
+        )
         count.in_full, count.is_suspect = is_due or count.is_suspect, False
     can_be_cut_short = policy.skip and make_withholdable(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -86,18 +87,20 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    count = steps.count_of(optimizer)
     try:
-        show_gradients(steps.count_of(optimizer))
+        if count.hidden:
+            show_gradients(count)
         for guard in steps.progress().guards:
             guard.after_update(optimizer)
         with contained("an optimizer's update"):
             if (policy := current()).checking and not paused.active:
                 note_foreign_sizes(optimizer)
             if policy.deferred:
-                steps.count_of(optimizer).state = _fingerprint(optimizer)
+                count.state = _fingerprint(optimizer) if count.is_large else None
                 report(check_foreign_update(optimizer, policy))
     finally:
-        steps.end_update(optimizer)
+        steps.end_update(count)
 
 
 def _fingerprint(optimizer: Optimizer) -> tuple[int, int]:
@@ -129,9 +132,9 @@ def checked_scaler_step(original: Callable[..., object]) -> Callable[..., object
         if now.begun == begun:
             # A trainer may hand the scaler a wrapper, whose own optimizer the hooks have counted.
             inner = getattr(optimizer, "optimizer", optimizer)
-            steps.begin_update(inner)
+            count = steps.begin_update(inner)
             decide(inner, current(), scaler_skips=True)
-            steps.end_update(inner)
+            steps.end_update(count)
         return returned
 
     return step

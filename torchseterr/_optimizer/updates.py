@@ -95,7 +95,8 @@ def _check(
     count = count if (count := now.upcoming()) and count.open else None
     with unobserved():
         if count and policy.deferred and sum(map(Tensor.numel, gradients)) > _FEW:
-            sizes = now.sizes_of(gradients)
+            count.in_full |= not count.is_large
+            count.is_large, sizes = True, now.sizes_of(gradients)
             is_calm = count.history.add(count.updates + 1, parameters, sizes, of_gradients=True)
             is_due = count.in_full or old or not count.updates % _HISTORY_EVERY
             if (

@@ -147,6 +147,8 @@ def _call_by_habit(
     mode = module.training, torch.is_grad_enabled()
     way = habits.ways.get(mode) if habits.calls % policy.every else None
     habits.calls += 1
+    if way is Way.IN_FULL and not policy.skip:  # a small model, for which every microsecond counts
+        return _decided(partial(original, module, *args, **kwargs))
     if is_outermost and is_wrapper_of_ranks(module):
         steps.progress().wrappers.add(module)
     if mode[1] and (is_fsdp1(module) or is_fsdp2(module)):

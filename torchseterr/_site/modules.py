@@ -62,12 +62,13 @@ def running_modules(frame: FrameType | None, methods: bool = True) -> Chain:
 def _module_of_method(frame: FrameType) -> Module | None:
     code = frame.f_code
     if (known := _plain_methods.get(id(code))) and (home := known[1]()):
-        if not type.__subclasses__(home):  # of which one could be a module
+        if home is Tensor or not type.__subclasses__(home):  # of which one could be a module
             return None
     owner = _self_in(frame)
     kind = type(owner)
     if issubclass(kind, Module):
         return cast(Module, owner)
+    kind = Tensor if issubclass(kind, Tensor) else kind
     if getattr(vars(kind).get(code.co_name), "__code__", None) is code:
         _plain_methods[id(code)] = code, ref(kind)
     return None
