@@ -4,6 +4,7 @@ python benchmarks/run.py [core|peers|models|features|long_runs|scaling|startup .
 """
 
 import argparse
+import gc
 import io
 import itertools
 import logging
@@ -30,11 +31,23 @@ DEFERRED = partial(errstate, all="raise", deferred=True)
 LONG_RUN = partial(errstate, all="warn", deferred=True, skip=True, bundle="faults")
 
 
+@contextmanager
+def guarding(workload, steps):
+    """A guard keeps the patches in while it exists, which would slow the unchecked step too."""
+    steps.append(guarded(lambda: workload).step)
+    steps[0]()
+    yield
+    steps.clear()
+    gc.collect()
+    with RAISE():  # whose end takes them out
+        pass
+
+
 def compare(title, workload, scopes, options, guarded=False):
     variants = {name: (scope, workload.step) for name, scope in {"": nullcontext, **scopes}.items()}
     if guarded and workload.optimizer:
-        decorate = guard(workload.model, workload.optimizer)
-        variants["guard"] = nullcontext, decorate(workload.step)
+        steps = []
+        variants["guard"] = partial(guarding, workload, steps), lambda: steps[0]()
     print_ratios(title, best_times(variants, options.seconds))
 
 
@@ -134,6 +147,7 @@ def long_runs(options):
 
 def peak_memory(scope, build, steps=3):
     """Of a new model's first steps, so that the profiler knows every block that is freed."""
+    gc.collect()  # or an earlier model would be freed inside the profile
     with torch.profiler.profile(profile_memory=True) as profile, scope():
         step = build().step
         for _ in range(steps):
