@@ -124,8 +124,12 @@ def _check(
                 for t in arguments[name]
                 if t is not None
             ]
-            sizes = bounds(parameters)
-            is_sound = sum(sizes) < math.inf and all_finite(state)
+            if not parameters or parameters[0].is_cpu:  # where a plain screen is the quicker
+                sizes = bounds(parameters)
+                is_sound = sum(sizes) < math.inf and all_finite(state)
+            else:  # where a second screen would be a second wait
+                both = bounds([*parameters, *state])
+                sizes, is_sound = both[: len(parameters)], sum(both) < math.inf
             if count and not count.history.add(count.updates + 1, parameters, sizes):
                 count.is_suspect = True  # so that the history has the next step too
         if is_sound and not old:
