@@ -39,6 +39,14 @@ def what_checking_replaces():
     return {"modes": function_modes(), **functions}
 
 
+def with_no_guard_about():
+    """An earlier test's guard keeps the patches in until it is collected and a scope has ended."""
+    gc.collect()
+    with errstate(all="raise"):
+        pass
+    return what_checking_replaces()
+
+
 @pytest.fixture
 def without_the_collector():
     """What is switched off only by a garbage collection is not switched off."""
@@ -65,7 +73,7 @@ BACKWARD_PASSES = {
 def test_nothing_stays_on_after_a_scope_that_ends_in_backward(
     backward, device, without_the_collector
 ):
-    before = what_checking_replaces()
+    before = with_no_guard_about()
     for _ in range(100):  # it is a race with autograd's thread
         with errstate(all="raise"):
             backward(leaf())
@@ -76,7 +84,7 @@ def test_nothing_stays_on_while_autograd_still_holds_its_copy_of_the_context(
     device, without_the_collector
 ):
     """The same race, with autograd's thread made to lose it."""
-    copies, before, x = [], what_checking_replaces(), leaf()
+    copies, before, x = [], with_no_guard_about(), leaf()
 
     def keep_the_copy(grad):
         if torch._C._is_key_in_tls("context"):
@@ -93,7 +101,7 @@ def test_nothing_stays_on_while_autograd_still_holds_its_copy_of_the_context(
 
 
 def test_nothing_stays_on_after_seterr_is_undone(device, without_the_collector):
-    before = what_checking_replaces()
+    before = with_no_guard_about()
     for _ in range(100):
         old = seterr(all="raise")
         try:
@@ -159,7 +167,7 @@ def test_errstate_in_backward_excuses_only_what_it_names(run, device):
 @each_place_in_backward
 @pytest.mark.parametrize("outer", [nullcontext, partial(errstate, all="warn")], ids=["off", "on"])
 def test_errstate_in_backward_leaves_nothing_behind(run, outer, device, without_the_collector):
-    before = what_checking_replaces()
+    before = with_no_guard_about()
     for _ in range(20):
         with outer():
             run(errstate(all="raise")(lambda grad: grad * 2))
